@@ -1,0 +1,6 @@
+//! zso, a socket activator for Linux. docs/architecture.md explains the layout.
+
+mod config;
+mod protocol;
+
+fn main() {}

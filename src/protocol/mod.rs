@@ -1,0 +1,70 @@
+//! What the commands and the supervisor say to each other, and the snapshot that status renders.
+//!
+//! A client sends one [`Request`] as a line of JSON. The supervisor answers with lines of
+//! [`Reply`] and closes the connection after the last.
+
+mod snapshot;
+
+use serde::{Deserialize, Serialize};
+
+pub use snapshot::{AppDetails, AppSnapshot, AppState, BreakerState, Snapshot, StopReason};
+
+/// An empty `apps` means every app.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    Status {
+        apps: Vec<String>,
+        details: bool,
+    },
+    /// Stops every app and then the supervisor, whose exit closes the connection.
+    Shutdown {
+        now: bool,
+    },
+    Order {
+        order: Order,
+        apps: Vec<String>,
+    },
+}
+
+/// What a user can ask of one app.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Order {
+    /// Put it back in service.
+    Start,
+    /// Take it out of service.
+    Stop {
+        now: bool,
+    },
+    Wake,
+    Sleep,
+    Restart,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Reply {
+    Snapshot(Snapshot),
+    /// Why the request takes its time, such as "web: waiting for 2 connections".
+    Progress(String),
+    /// The order for this app was carried out; `outcome` is such as "running (pid 4250)".
+    Done {
+        app: String,
+        outcome: String,
+    },
+    /// The order for this app failed; `error` may have several lines.
+    Failed {
+        app: String,
+        error: String,
+    },
+    /// Nothing was done, because the supervisor has no app of this name.
+    UnknownApp {
+        name: String,
+        nearest: Option<String>,
+    },
+    /// Nothing was done, for this reason.
+    Refused(String),
+    /// The request has been answered in full.
+    End,
+}

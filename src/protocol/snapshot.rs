@@ -1,0 +1,79 @@
+//! The state of a supervisor at one moment. Its JSON is what `zso status --json` prints.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Snapshot {
+    /// `None` while no supervisor runs.
+    pub pid: Option<u32>,
+    /// `None` for an app that was given by flags.
+    pub config: Option<String>,
+    pub self_preservation: bool,
+    pub apps: Vec<AppSnapshot>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AppSnapshot {
+    pub name: String,
+    pub state: AppState,
+    pub listen: Vec<String>,
+    pub pid: Option<u32>,
+    pub starts: u64,
+    pub connections: u64,
+    pub open: u64,
+    pub queued: u64,
+    pub memory_bytes: u64,
+    pub breaker: BreakerState,
+    pub last_stop: Option<StopReason>,
+    pub last_error: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<AppDetails>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AppDetails {
+    pub uptime_seconds: Option<f64>,
+    /// A client's address, or the command that started the instance.
+    pub woken_by: Option<String>,
+    pub kept_awake_by: Option<String>,
+    /// Addresses that the instance bound and zso does not hold.
+    pub other_ports: Vec<String>,
+    /// The app's last output before `last_error`.
+    pub last_lines: Vec<String>,
+    /// The settings in force, as key and value in the words of zso.toml.
+    pub settings: Vec<(String, String)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum AppState {
+    Asleep,
+    Starting,
+    Running,
+    Draining,
+    Failing,
+    Stopped,
+    Offline,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum BreakerState {
+    Closed,
+    Open,
+    Trial,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum StopReason {
+    Idle,
+    MaxRequests,
+    Exited,
+    Crashed,
+    Unhealthy,
+    Requested,
+}
