@@ -1,0 +1,278 @@
+//! The state folder of one supervisor. Every command derives the same path from the same
+//! source, and nothing in a folder is used unless this user owns the folder.
+
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::hash::Hasher;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fmt};
+
+use nix::unistd::geteuid;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+const CONTROL: &str = "control.sock";
+const PRIVATE: u32 = 0o700;
+
+/// Where a supervisor's apps come from. One supervisor serves one source.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Source {
+    /// A file: its canonical folder, and its name as given.
+    File(PathBuf),
+    /// The command line, in this working directory.
+    Flags(PathBuf),
+}
+
+impl Source {
+    /// The file need not exist. Its own name is not resolved, so a symlink that is pointed
+    /// at a new version is still the same source.
+    pub fn file(given: &Path) -> io::Result<Source> {
+        let path = path::absolute(given)?;
+        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
+            return Ok(Source::File(path));
+        };
+        match folder.canonicalize() {
+            Ok(folder) => Ok(Source::File(folder.join(name))),
+            // A supervisor can outlive the whole folder.
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Source::File(path)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The file, if this is one.
+    pub fn as_file(&self) -> Option<&Path> {
+        match self {
+            Source::File(path) => Some(path),
+            Source::Flags(_) => None,
+        }
+    }
+
+    /// Such as `blog-zso-1b0c3e6f7d2a9c44`: the words are for people, the hash tells apart.
+    fn folder_name(&self) -> String {
+        let (kind, path, dir, last) = match self {
+            Source::File(path) => ("file:", path, path.parent(), path.file_stem()),
+            Source::Flags(dir) => ("flags:", dir, Some(&**dir), Some(OsStr::new("flags"))),
+        };
+        let mut name = String::new();
+        for word in [dir.and_then(Path::file_name), last].into_iter().flatten() {
+            let word = word.to_string_lossy();
+            name.extend(word.chars().filter(|c| c.is_alphanumeric()).take(20));
+            if !name.is_empty() {
+                name.push('-');
+            }
+        }
+        let hash = stable_hash(&[kind.as_bytes(), path.as_os_str().as_bytes()].concat());
+        format!("{name}{hash:016x}")
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Source::File(path) => write!(f, "{}", path.display()),
+            Source::Flags(dir) => write!(f, "the command given in {}", dir.display()),
+        }
+    }
+}
+
+/// The same in every build of zso, unlike the standard library's hasher.
+pub(super) fn stable_hash(bytes: &[u8]) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(bytes);
+    hasher.finish()
+}
+
+#[derive(Debug, Clone)]
+pub struct Folder {
+    path: Arc<Path>,
+    source: Arc<Source>,
+}
+
+impl Folder {
+    /// The folder of `source` for this user. Nothing is created.
+    pub fn of(source: Source) -> io::Result<Folder> {
+        Ok(Folder::under(&root()?, source))
+    }
+
+    pub fn under(root: &Path, source: Source) -> Folder {
+        Folder {
+            path: root.join(source.folder_name()).into(),
+            source: Arc::new(source),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// Fails if something is there that is not this user's own folder.
+    pub fn exists(&self) -> io::Result<bool> {
+        let found = match fs::symlink_metadata(&self.path) {
+            Ok(found) => found,
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            Err(error) => return Err(error),
+        };
+        if !found.is_dir() {
+            return Err(io::Error::other("it is not a folder"));
+        }
+        if found.uid() != geteuid().as_raw() {
+            let owner = found.uid();
+            return Err(io::Error::other(format!(
+                "it belongs to another user (uid {owner})"
+            )));
+        }
+        Ok(true)
+    }
+
+    /// Makes what is missing, and closes the folder to other users.
+    pub fn create(&self) -> io::Result<()> {
+        let mut builder = DirBuilder::new();
+        builder.recursive(true).mode(PRIVATE).create(&self.path)?;
+        self.exists()?;
+        fs::set_permissions(&self.path, Permissions::from_mode(PRIVATE))?;
+        builder.create(self.logs())
+    }
+
+    pub(super) fn logs(&self) -> PathBuf {
+        self.path.join("logs")
+    }
+
+    /// Only the holder of the lock may call this, so a socket that is there is a dead one.
+    pub fn listen_control(&self) -> io::Result<UnixListener> {
+        self.remove_control()?;
+        let dir = self.open()?;
+        UnixListener::bind(short_socket_path(dir.as_fd(), CONTROL.as_ref()))
+    }
+
+    /// Only the holder of the lock may call this.
+    pub fn remove_control(&self) -> io::Result<()> {
+        match fs::remove_file(self.path.join(CONTROL)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    }
+
+    /// `None` if nothing listens. `patience` bounds the connect and each write.
+    pub fn connect_control(&self, patience: Duration) -> io::Result<Option<UnixStream>> {
+        if !self.exists()? {
+            return Ok(None);
+        }
+        let dir = self.open()?;
+        let address = SockAddr::unix(short_socket_path(dir.as_fd(), CONTROL.as_ref()))?;
+        let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+        // A connect to a full queue waits for as long as a write would.
+        socket.set_write_timeout(Some(patience))?;
+        match socket.connect(&address) {
+            Ok(()) => Ok(Some(socket.into())),
+            Err(error) => match error.kind() {
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused => Ok(None),
+                _ => Err(error),
+            },
+        }
+    }
+
+    fn open(&self) -> io::Result<File> {
+        OpenOptions::new()
+            .read(true)
+            .custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW)
+            .open(&self.path)
+    }
+}
+
+/// A path to `name` in `dir` that fits `sun_path`'s 108 bytes however deep `dir` lies.
+/// It holds in this process, while `dir` is open.
+pub fn short_socket_path(dir: BorrowedFd<'_>, name: &OsStr) -> PathBuf {
+    Path::new(&format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name)
+}
+
+fn root() -> io::Result<PathBuf> {
+    if let Some(dir) = env::var_os("ZSO_STATE_DIR").filter(|dir| !dir.is_empty()) {
+        return path::absolute(dir);
+    }
+    if geteuid().is_root() {
+        return Ok("/var/lib/zso".into());
+    }
+    // The XDG specification has a relative path ignored.
+    env::var_os("XDG_STATE_HOME")
+        .map(PathBuf::from)
+        .filter(|dir| dir.is_absolute())
+        .or_else(|| Some(env::home_dir()?.join(".local/state")))
+        .filter(|dir| dir.is_absolute())
+        .map(|dir| dir.join("zso"))
+        .ok_or_else(|| io::Error::other("this user has no home directory; set ZSO_STATE_DIR"))
+}
+
+#[cfg(test)]
+impl Folder {
+    pub(super) fn temporary() -> (tempfile::TempDir, Folder) {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder::under(root.path(), Source::Flags("/srv".into()));
+        folder.create().unwrap();
+        (root, folder)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn each_source_has_its_own_readable_name() {
+        let file = |path: &str| Source::File(path.into()).folder_name();
+        assert!(file("/srv/blog/zso.toml").starts_with("blog-zso-"));
+        assert_ne!(file("/srv/blog/zso.toml"), file("/opt/blog/zso.toml"));
+        assert_ne!(file("/srv"), Source::Flags("/srv".into()).folder_name());
+        assert!(file(&format!("/{0}/{0}", "𐐀".repeat(60))).len() < 255);
+        // FNV-1a's published value: a new zso must find the folder of an older one.
+        assert_eq!(stable_hash(b"a"), 0xaf63_dc4c_8601_ec8c);
+    }
+
+    #[test]
+    fn a_file_is_known_by_its_real_folder_and_its_given_name() {
+        let dir = tempfile::tempdir().unwrap();
+        let real = dir.path().canonicalize().unwrap();
+        symlink(&real, real.join("alias")).unwrap();
+        symlink("v2.toml", real.join("zso.toml")).unwrap();
+        let source = Source::file(&real.join("alias/zso.toml")).unwrap();
+        assert_eq!(source, Source::File(real.join("zso.toml")));
+    }
+
+    #[test]
+    fn the_folder_is_private_and_never_a_symlink() {
+        let (root, folder) = Folder::temporary();
+        fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).unwrap();
+        folder.create().unwrap();
+        assert_eq!(folder.path().metadata().unwrap().mode() & 0o777, PRIVATE);
+
+        fs::remove_dir_all(folder.path()).unwrap();
+        symlink(root.path(), folder.path()).unwrap();
+        assert!(folder.create().is_err());
+    }
+
+    #[test]
+    fn a_dead_control_socket_is_replaced_however_deep_it_lies() {
+        let root = tempfile::tempdir().unwrap();
+        let deep = root.path().join("d".repeat(200));
+        let folder = Folder::under(&deep, Source::Flags("/srv".into()));
+        let connects = || folder.connect_control(Duration::from_secs(5)).unwrap();
+        assert!(connects().is_none());
+
+        folder.create().unwrap();
+        fs::write(folder.path().join(CONTROL), "").unwrap();
+        assert!(connects().is_none());
+        let _listener = folder.listen_control().unwrap();
+        assert!(connects().is_some());
+    }
+}

@@ -1,0 +1,170 @@
+//! The lock that makes one supervisor the only one for its source.
+//!
+//! It is a POSIX record lock: the kernel drops it when its holder dies, no child inherits
+//! it, and the kernel names the holder. No pid is ever read from a file. Closing any
+//! descriptor of the file drops it too, so its holder must not open the file a second time.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Read};
+use std::num::NonZeroU32;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::{fmt, str};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+
+use super::Folder;
+
+#[derive(Debug)]
+pub struct Lock {
+    file: File,
+    previous_tag: Option<u32>,
+}
+
+#[derive(Debug)]
+pub enum Attempt {
+    Taken(Lock),
+    Held(Holder),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Holder {
+    /// `None` for a process in a pid namespace that this one cannot see.
+    pub pid: Option<NonZeroU32>,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.pid {
+            Some(pid) => write!(f, "pid {pid}"),
+            None => f.write_str("in another pid namespace"),
+        }
+    }
+}
+
+impl Lock {
+    /// Never waits. The folder must have been created.
+    pub fn take(folder: &Folder) -> io::Result<Attempt> {
+        let mut file = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path(folder))?;
+        loop {
+            match fcntl(&file, FcntlArg::F_SETLK(&whole_file())) {
+                Ok(_) => break,
+                Err(Errno::EAGAIN | Errno::EACCES) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+            // The holder can let go between the two calls.
+            if let Some(holder) = holder_of(&file)? {
+                return Ok(Attempt::Held(holder));
+            }
+        }
+        let mut contents = Vec::new();
+        file.read_to_end(&mut contents)?;
+        let previous_tag = parse_tag(&contents);
+        Ok(Attempt::Taken(Lock { file, previous_tag }))
+    }
+
+    /// Who has the lock now. Not for the holder itself to call.
+    pub fn holder(folder: &Folder) -> io::Result<Option<Holder>> {
+        match File::open(path(folder)) {
+            Ok(file) => holder_of(&file),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Whether a supervisor began here and has not ended cleanly: it runs, or was killed.
+    /// Not for the holder itself to call.
+    pub fn has_tag(folder: &Folder) -> bool {
+        fs::read(path(folder)).is_ok_and(|contents| parse_tag(&contents).is_some())
+    }
+
+    /// The tag of the last supervisor, if it did not end cleanly.
+    pub fn previous_tag(&self) -> Option<u32> {
+        self.previous_tag
+    }
+
+    /// Keeps `tag`, which is not 0, for whoever has to clear up after this process.
+    pub fn record_tag(&self, tag: u32) -> io::Result<()> {
+        // A fixed width overwrites in place, which takes no new block of a full disk.
+        self.file.write_all_at(format!("{tag:010}\n").as_bytes(), 0)
+    }
+
+    /// Ends cleanly. A lock that is merely dropped keeps its tag.
+    pub fn release(self) {
+        // If this fails, the next start looks for leftovers and finds none.
+        let _ = self.record_tag(0);
+    }
+}
+
+fn path(folder: &Folder) -> PathBuf {
+    folder.path().join("lock")
+}
+
+fn parse_tag(contents: &[u8]) -> Option<u32> {
+    let tag = str::from_utf8(contents).ok()?.trim().parse().ok()?;
+    (tag != 0).then_some(tag)
+}
+
+fn whole_file() -> libc::flock {
+    libc::flock {
+        l_type: libc::F_WRLCK as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    }
+}
+
+fn holder_of(file: &File) -> io::Result<Option<Holder>> {
+    let mut found = whole_file();
+    fcntl(file, FcntlArg::F_GETLK(&mut found))?;
+    let pid = u32::try_from(found.l_pid).ok().and_then(NonZeroU32::new);
+    Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(Holder { pid }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn take(folder: &Folder) -> Lock {
+        match Lock::take(folder).unwrap() {
+            Attempt::Taken(lock) => lock,
+            Attempt::Held(holder) => panic!("held by {holder}"),
+        }
+    }
+
+    #[test]
+    fn the_tag_outlives_only_an_unclean_end() {
+        let (_root, folder) = Folder::temporary();
+        let lock = take(&folder);
+        assert_eq!(lock.previous_tag(), None);
+        lock.record_tag(77).unwrap();
+        drop(lock);
+        assert!(Lock::has_tag(&folder));
+        assert_eq!(Lock::holder(&folder).unwrap(), None);
+
+        let lock = take(&folder);
+        assert_eq!(lock.previous_tag(), Some(77));
+        lock.release();
+        assert!(!Lock::has_tag(&folder));
+        assert_eq!(take(&folder).previous_tag(), None);
+    }
+
+    #[test]
+    fn a_held_lock_is_not_taken_whatever_its_file_says() {
+        let (_root, folder) = Folder::temporary();
+        fs::write(path(&folder), "1\n").unwrap();
+        // This kind of lock conflicts even within one process, and has no pid.
+        let other = File::options().write(true).open(path(&folder)).unwrap();
+        fcntl(&other, FcntlArg::F_OFD_SETLK(&whole_file())).unwrap();
+        let attempt = Lock::take(&folder).unwrap();
+        assert!(matches!(attempt, Attempt::Held(Holder { pid: None })));
+    }
+}

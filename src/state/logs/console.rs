@@ -1,0 +1,57 @@
+//! Writes the apps' output to stdout and zso's messages to stderr, in the order they came.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::queue::{Chunk, Sink};
+use super::text::Screen;
+use super::{Origin, gap_line};
+
+pub(super) struct Console {
+    stdout: Screen,
+}
+
+impl Console {
+    pub fn new() -> Console {
+        Console {
+            stdout: Screen::of_stdout(),
+        }
+    }
+}
+
+impl Sink for Console {
+    fn write(&mut self, batch: Vec<Chunk>) {
+        for chunk in batch {
+            if chunk.dropped > 0 {
+                let cause = "the console was too slow; `zso logs` reads the files";
+                let note = gap_line(&chunk.origin, chunk.dropped, cause);
+                write_all(io::stderr().as_fd(), &note);
+            }
+            match chunk.origin {
+                Origin::App(_) => write_all(io::stdout().as_fd(), &self.stdout.show(&chunk.lines)),
+                Origin::Supervisor => write_all(io::stderr().as_fd(), &chunk.lines),
+            }
+        }
+    }
+}
+
+/// Goes past the standard library's locks, which a blocked write would hold against the
+/// main thread. A console that is gone is no error.
+fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) {
+    while !bytes.is_empty() {
+        match nix::unistd::write(fd, bytes) {
+            Ok(written) => bytes = &bytes[written..],
+            // Whoever shares the pipe or terminal may have made it non-blocking.
+            Err(Errno::EAGAIN | Errno::EINTR) => {
+                let _ = poll(
+                    &mut [PollFd::new(fd, PollFlags::POLLOUT)],
+                    PollTimeout::NONE,
+                );
+            }
+            Err(_) => return,
+        }
+    }
+}
