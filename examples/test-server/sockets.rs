@@ -1,0 +1,104 @@
+//! The ways in which a server comes by its listeners.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result};
+use listenfd::ListenFd;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use socket2::{SockAddr, Socket, Type};
+
+use crate::Options;
+
+pub struct Listener {
+    pub socket: Socket,
+    /// "bind ADDRESS" or "descriptor N".
+    pub source: String,
+    pub path: Option<PathBuf>,
+}
+
+pub fn open(options: &Options) -> Result<Vec<Listener>> {
+    let mut listeners = Vec::new();
+    if options.stdin {
+        let socket = io::stdin().as_fd().try_clone_to_owned()?;
+        listeners.push(Listener::inherited(socket.into(), 0));
+    }
+    if options.inherit {
+        let mut passed = ListenFd::from_env();
+        for index in 0..passed.len() {
+            let socket = match passed.take_tcp_listener(index) {
+                Ok(tcp) => tcp.map(Socket::from),
+                Err(_) => passed.take_unix_listener(index)?.map(Socket::from),
+            };
+            listeners.extend(socket.map(|socket| Listener::inherited(socket, 3 + index)));
+        }
+    }
+    if listeners.is_empty() {
+        let mut addresses = options.bind.clone();
+        if addresses.is_empty() {
+            addresses.push(format!("127.0.0.1:{}", env::var("PORT").context("PORT")?));
+        }
+        for address in &addresses {
+            if options.try_bind {
+                Listener::bind(address, options)?;
+            }
+            listeners.push(Listener::bind(address, options)?);
+        }
+    }
+    if options.clear_flags {
+        for listener in &listeners {
+            fcntl(&listener.socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        }
+    }
+    Ok(listeners)
+}
+
+impl Listener {
+    fn inherited(socket: Socket, descriptor: usize) -> Listener {
+        Listener {
+            socket,
+            source: format!("descriptor {descriptor}"),
+            path: None,
+        }
+    }
+
+    fn bind(text: &str, options: &Options) -> Result<Listener> {
+        let path = text.strip_prefix("unix:").map(PathBuf::from);
+        let address = match &path {
+            Some(path) => SockAddr::unix(path)?,
+            None => text.parse::<SocketAddr>()?.into(),
+        };
+        if let Some(path) = path.as_ref().filter(|_| options.unlink) {
+            let _ = fs::remove_file(path);
+        }
+        let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket
+            .bind(&address)
+            .with_context(|| format!("cannot bind {text}"))?;
+        socket.listen(options.backlog)?;
+        Ok(Listener {
+            socket,
+            source: format!("bind {text}"),
+            path,
+        })
+    }
+
+    /// Waits for a client, whether the listener blocks or not.
+    pub fn accept(&self) -> io::Result<Socket> {
+        loop {
+            match self.socket.accept() {
+                Ok((client, _)) => return Ok(client),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    let readable = PollFd::new(self.socket.as_fd(), PollFlags::POLLIN);
+                    let _ = poll(&mut [readable], PollTimeout::NONE);
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
