@@ -1,0 +1,44 @@
+//! The test's side of the test server's journal and gate.
+
+use std::fs;
+
+use super::{Address, Connection, Project, wait_for, wait_until};
+
+impl Project {
+    /// Each event so far, with the pid that it happened to: `start`, `hold`, `SIGTERM`, `exit`, …
+    pub fn journal(&self) -> Vec<(u32, String)> {
+        let text = fs::read_to_string(self.root().join("journal")).unwrap_or_default();
+        text.lines()
+            .filter_map(|line| line.split_once(' '))
+            .map(|(pid, event)| (pid.parse().unwrap(), event.to_owned()))
+            .collect()
+    }
+
+    /// The pids that `event` has happened to, in order.
+    pub fn events(&self, event: &str) -> Vec<u32> {
+        (self.journal().into_iter())
+            .filter_map(|(pid, recorded)| (recorded == event).then_some(pid))
+            .collect()
+    }
+
+    /// The pid that `event` first happened to.
+    #[track_caller]
+    pub fn wait_for_event(&self, event: &str) -> u32 {
+        wait_for(event, || self.events(event).first().copied())
+    }
+
+    /// A request that the app has read, and will answer once the gate opens.
+    #[track_caller]
+    pub fn request_in_flight(&self, address: &Address) -> Connection {
+        let before = self.events("hold").len();
+        let connection = address.send("/hold");
+        wait_until("the app to read the request", || {
+            self.events("hold").len() > before
+        });
+        connection
+    }
+
+    pub fn open_gate(&self) {
+        fs::write(self.root().join("gate"), "").unwrap();
+    }
+}

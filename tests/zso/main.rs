@@ -1,0 +1,19 @@
+//! zso's promises, checked on the real binary with the test server. Needs only Rust and a shell.
+
+#[path = "../rig/mod.rs"]
+pub mod rig;
+
+mod bad_input;
+mod commands;
+mod failing;
+mod finding;
+mod handoff;
+mod idle;
+mod listening;
+mod logs;
+mod recycle;
+mod settings;
+mod starting;
+mod status;
+mod stopping;
+mod trees;
