@@ -1,0 +1,1 @@
+run ->(_env) { [200, { "content-length" => "6" }, ["hello\n"]] }

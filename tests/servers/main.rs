@@ -1,0 +1,13 @@
+//! zso's promises, checked on real, unmodified servers. `.ci/run` installs them; one that is
+//! missing fails its test.
+//!
+//!     cargo test --release --test servers -- --test-threads=1 --nocapture
+//!
+//! `ZSO_TEST_FLOOD` sets the number of connections in a flood, which is 100,000 otherwise.
+
+#[path = "../rig/mod.rs"]
+pub mod rig;
+
+mod floods;
+mod lifecycle;
+mod site;
