@@ -66,6 +66,23 @@ pub struct Settings {
     pub lifecycle: Lifecycle,
 }
 
+impl Default for Settings {
+    fn default() -> Self {
+        Settings {
+            dir: PathBuf::from("."),
+            env: Vec::new(),
+            env_file: None,
+            handoff: Handoff::Auto,
+            app_port: None,
+            backlog: None,
+            socket_mode: 0o660,
+            stop_signal: Signal::SIGTERM,
+            log_size: NonZeroU64::new(10_000_000),
+            lifecycle: Lifecycle::default(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Handoff {
     Auto,

@@ -1,0 +1,104 @@
+//! Finds two `listen` entries that the kernel would not let listen together, in constant
+//! time for each entry.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::app::Address;
+use super::error::Fault;
+
+/// What an entry takes, or needs to be free.
+#[derive(PartialEq, Eq, Hash)]
+enum Slot {
+    Exact(Address),
+    /// The port, on any address.
+    Port(u16),
+    /// The port, on any IPv4 address.
+    PortV4(u16),
+}
+
+#[derive(Default)]
+pub(super) struct Claims {
+    holders: HashMap<Slot, usize>,
+    claims: Vec<(Arc<str>, Address)>,
+}
+
+impl Claims {
+    pub fn add(&mut self, app: &Arc<str>, address: &Address) -> Result<(), Fault> {
+        let exact = || Slot::Exact(address.clone());
+        let (needs, takes) = match address {
+            Address::Unix(_) => (vec![exact()], vec![exact()]),
+            Address::Tcp(tcp) if tcp.port() == 0 => return Ok(()),
+            Address::Tcp(tcp) => {
+                let port = tcp.port();
+                let all_v4 = Slot::Exact(Address::Tcp(SocketAddr::from(([0u8; 4], port))));
+                let all = Slot::Exact(Address::Tcp(SocketAddr::from(([0u8; 16], port))));
+                let needs = match (tcp.is_ipv4(), tcp.ip().is_unspecified()) {
+                    (true, true) => vec![Slot::PortV4(port), all],
+                    (true, false) => vec![exact(), all_v4, all],
+                    (false, true) => vec![Slot::Port(port)],
+                    (false, false) => vec![exact(), all],
+                };
+                let mut takes = vec![exact(), Slot::Port(port)];
+                takes.extend(tcp.is_ipv4().then_some(Slot::PortV4(port)));
+                (needs, takes)
+            }
+        };
+        if let Some(&holder) = needs.iter().find_map(|slot| self.holders.get(slot)) {
+            let (other_app, other) = &self.claims[holder];
+            return Err(clash(app, address, other_app, other));
+        }
+        self.holders
+            .extend(takes.into_iter().map(|slot| (slot, self.claims.len())));
+        self.claims.push((app.clone(), address.clone()));
+        Ok(())
+    }
+}
+
+fn clash(app: &str, address: &Address, other_app: &str, other: &Address) -> Fault {
+    let overlap = "0.0.0.0 covers every IPv4 address, and [::] every address of both families";
+    match (app == other_app, address == other) {
+        (true, true) => Fault::new(format!("app \"{app}\" lists {address} twice")),
+        (false, true) => Fault::new(format!(
+            "apps \"{other_app}\" and \"{app}\" both listen on {address}"
+        )),
+        (true, false) => {
+            Fault::new(format!("{address} overlaps {other} in app \"{app}\"")).hint(overlap)
+        }
+        (false, false) => Fault::new(format!(
+            "{address} of app \"{app}\" overlaps {other} of app \"{other_app}\""
+        ))
+        .hint(overlap),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_clash_where_they_overlap_in_either_order() {
+        for (a, b, clashes) in [
+            ("127.0.0.1:80", "127.0.0.1:80", true),
+            ("127.0.0.1:80", "0.0.0.0:80", true),
+            ("127.0.0.1:80", "[::]:80", true),
+            ("0.0.0.0:80", "[::]:80", true),
+            ("[::1]:80", "[::]:80", true),
+            ("[::]:80", "[::]:80", true),
+            ("127.0.0.1:80", "127.0.0.2:80", false),
+            ("127.0.0.1:80", "[::1]:80", false),
+            ("0.0.0.0:80", "[::1]:80", false),
+            ("[::]:80", "[::]:81", false),
+            ("127.0.0.1:0", "127.0.0.1:0", false),
+        ] {
+            for (first, second) in [(a, b), (b, a)] {
+                let mut claims = Claims::default();
+                let mut add =
+                    |text: &str| claims.add(&"web".into(), &Address::Tcp(text.parse().unwrap()));
+                add(first).unwrap();
+                assert_eq!(add(second).is_err(), clashes, "{first} then {second}");
+            }
+        }
+    }
+}

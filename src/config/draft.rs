@@ -1,0 +1,137 @@
+//! An app while its keys are read, and the checks that need all of its keys or all apps.
+//! Files and flags both end here, so they cannot differ in what they allow.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Config;
+use super::app::{Address, App, Command, Listen, Settings};
+use super::claims::Claims;
+use super::error::Fault;
+use super::file::MEGABYTE;
+use super::keys::{self, KEYS, Key, Unset};
+
+/// Each app gets a copy of the `env` of `[defaults]`, so a small file could ask for any amount.
+const MAX_ENV_OF_ALL_APPS: usize = 128 * MEGABYTE;
+
+/// Paths are as typed until `Fleet::add`, because `dir` may come after them.
+#[derive(Clone, Default)]
+pub(super) struct Draft {
+    pub command: Option<Command>,
+    /// With the offset of each in the file.
+    pub listen: Vec<(Listen, usize)>,
+    pub settings: Settings,
+}
+
+impl Draft {
+    /// Adds variables, in place of any of the same name.
+    pub fn add_env(&mut self, env: Vec<(String, String)>) {
+        let names: HashSet<&String> = env.iter().map(|(name, _)| name).collect();
+        self.settings.env.retain(|(name, _)| !names.contains(name));
+        self.settings.env.extend(env);
+    }
+}
+
+/// The apps read so far.
+#[derive(Default)]
+pub(super) struct Fleet {
+    apps: Vec<App>,
+    settings: HashSet<Arc<Settings>>,
+    claims: Claims,
+    env_bytes: usize,
+}
+
+impl Fleet {
+    /// `own` is the keys that the app set itself, with their offsets.
+    pub fn add(
+        &mut self,
+        name: &str,
+        draft: Draft,
+        own: &[(&Key, usize)],
+        base: &Path,
+    ) -> Result<(), Fault> {
+        let is_own = |key: &Key| own.iter().any(|(other, _)| other.name == key.name);
+        if let Some(key) = KEYS
+            .iter()
+            .find(|key| key.default == Unset::Required && !is_own(key))
+        {
+            return Err(
+                Fault::new(format!("app \"{name}\" has no \"{}\"", key.name)).hint(key.usage()),
+            );
+        }
+
+        let Draft {
+            command,
+            listen,
+            mut settings,
+        } = draft;
+        settings.dir = resolve(base, &settings.dir);
+        settings.env_file = settings.env_file.map(|path| resolve(&settings.dir, &path));
+        self.count_env(&settings)?;
+
+        let name: Arc<str> = name.into();
+        let listen = listen.into_iter().map(|(mut listen, offset)| {
+            if let Address::Unix(path) = &mut listen.address {
+                *path = resolve(&settings.dir, path).into();
+            }
+            self.claims
+                .add(&name, &listen.address)
+                .map_err(|fault| fault.at(offset))?;
+            Ok(listen)
+        });
+        let mut app = App {
+            listen: listen.collect::<Result<_, Fault>>()?,
+            command: command.expect("command is a required key"),
+            settings: Arc::new(settings),
+            name,
+        };
+
+        for &(key, offset) in own {
+            if let Some(need) = key.unmet_need(&app) {
+                let cause = format!(
+                    "{} needs {need}, and app \"{}\" listens on none",
+                    key.name, app.name
+                );
+                return Err(Fault::new(cause).at(offset));
+            }
+        }
+        // One from [defaults] is for the other apps.
+        if !(keys::TCP.is_met)(&app) {
+            Arc::make_mut(&mut app.settings).app_port = None;
+        }
+
+        match self.settings.get(&app.settings) {
+            Some(equal) => app.settings = equal.clone(),
+            None => drop(self.settings.insert(app.settings.clone())),
+        }
+        self.apps.push(app);
+        Ok(())
+    }
+
+    fn count_env(&mut self, settings: &Settings) -> Result<(), Fault> {
+        let sizes = settings
+            .env
+            .iter()
+            .map(|pair| size_of_val(pair) + pair.0.len() + pair.1.len());
+        self.env_bytes += sizes.sum::<usize>();
+        if self.env_bytes <= MAX_ENV_OF_ALL_APPS {
+            return Ok(());
+        }
+        let limit = MAX_ENV_OF_ALL_APPS / MEGABYTE;
+        Err(Fault::new(format!(
+            "the env of all apps together is larger than {limit} MB"
+        ))
+        .hint("move the variables of [defaults] to an envFile"))
+    }
+
+    pub fn into_config(mut self) -> Config {
+        self.apps.shrink_to_fit();
+        Config { apps: self.apps }
+    }
+}
+
+/// Drops `.` and doubled slashes. `..` stays, since what precedes it may be a symlink.
+fn resolve(base: &Path, path: &Path) -> PathBuf {
+    base.join(path).components().collect()
+}

@@ -1,0 +1,124 @@
+//! Looks at the machine for what would make a valid app fail to start. It reads, and
+//! changes nothing.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+
+use nix::unistd::{AccessFlags, eaccess};
+
+use super::app::{Address, App, Settings};
+use super::error::quoted;
+use super::{Config, Error, program_paths, read_env_file};
+
+/// The `PATH` that each `envFile` sets, so that one shared by many apps is read once.
+type EnvFiles<'a> = HashMap<&'a Path, Result<Option<String>, Error>>;
+
+/// One message for each problem, naming its app.
+pub fn verify(config: &Config) -> Vec<String> {
+    let mut env_files = EnvFiles::new();
+    let mut messages = Vec::new();
+    for app in &config.apps {
+        let problems = problems(app, &mut env_files);
+        messages.extend(
+            problems
+                .iter()
+                .map(|problem| format!("app \"{}\": {problem}", app.name)),
+        );
+    }
+    messages
+}
+
+fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
+    let dir = &app.settings.dir;
+    // Most else is looked for in it, and would only repeat this.
+    if let Err(cause) = folder(dir, AccessFlags::X_OK) {
+        return vec![format!("cannot use dir {}: {cause}", dir.display())];
+    }
+    let mut problems = Vec::new();
+    match path_var(&app.settings, env_files) {
+        Ok(path_var) => problems.extend(program(app, path_var).err()),
+        Err(error) => problems.push(format!("bad envFile: {error}")),
+    }
+    for listen in &app.listen {
+        if let Address::Unix(path) = &listen.address
+            && let Err(cause) = socket(path)
+        {
+            problems.push(format!("cannot listen on {}: {cause}", listen.address));
+        }
+    }
+    problems
+}
+
+/// `env` wins over `envFile`, and that over zso's own environment.
+fn path_var<'a>(
+    settings: &'a Settings,
+    env_files: &mut EnvFiles<'a>,
+) -> Result<Option<OsString>, Error> {
+    let find = |env: &[(String, String)]| {
+        env.iter()
+            .find(|(name, _)| name == "PATH")
+            .map(|(_, value)| value.clone())
+    };
+    let from_file = match &settings.env_file {
+        Some(path) => env_files
+            .entry(path)
+            .or_insert_with(|| read_env_file(path).map(|env| find(&env)))
+            .clone()?,
+        None => None,
+    };
+    Ok(find(&settings.env)
+        .or(from_file)
+        .map(OsString::from)
+        .or_else(|| std::env::var_os("PATH")))
+}
+
+fn program(app: &App, path_var: Option<OsString>) -> Result<(), String> {
+    let dir = &app.settings.dir;
+    let program = app.command.program();
+    let mut denied = None;
+    for path in program_paths(&program, path_var.as_deref()) {
+        let path = dir.join(path.strip_prefix(".").unwrap_or(&path));
+        if path.is_file() && eaccess(&path, AccessFlags::X_OK).is_ok() {
+            return Ok(());
+        }
+        denied = denied.or(path.exists().then_some(path));
+    }
+    let name = quoted(&program);
+    Err(match denied {
+        Some(path) => format!("{} is not an executable file", path.display()),
+        None if program.contains(' ') => {
+            format!("program {name} is not found; in a list, each argument is an item of its own")
+        }
+        None if program.starts_with('/') => format!("program {name} is not found"),
+        None if program.contains('/') => {
+            format!("program {name} is not found in {}", dir.display())
+        }
+        None if dir.join(&program).is_file() => {
+            format!(
+                "program {name} is not found on PATH; for the one in the app's dir, write ./{program}"
+            )
+        }
+        None => format!("program {name} is not found on PATH"),
+    })
+}
+
+fn socket(path: &Path) -> Result<(), String> {
+    let parent = path.parent().unwrap_or(path);
+    folder(parent, AccessFlags::W_OK | AccessFlags::X_OK)
+        .map_err(|cause| format!("folder {}: {cause}", parent.display()))?;
+    match path.symlink_metadata() {
+        Ok(found) if !found.file_type().is_socket() => {
+            Err("something that is not a socket is there".to_owned())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn folder(path: &Path, access: AccessFlags) -> Result<(), &'static str> {
+    if path.exists() && !path.is_dir() {
+        return Err("Not a directory");
+    }
+    eaccess(path, access).map_err(|errno| errno.desc())
+}
