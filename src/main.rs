@@ -1,7 +1,24 @@
 //! zso, a socket activator for Linux. docs/architecture.md explains the layout.
 
+mod cli;
 mod config;
+mod listen;
+mod process;
 mod protocol;
 mod state;
+mod supervisor;
+mod sys;
 
-fn main() {}
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    match cli::Cli::parse().execute() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            error.print();
+            error.exit_code()
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! The state of a supervisor at one moment. Its JSON is what `zso status --json` prints.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -77,3 +79,16 @@ pub enum StopReason {
     Unhealthy,
     Requested,
 }
+
+/// People read the same word that the JSON has.
+macro_rules! display_as_in_json {
+    ($($kind:ty),*) => {$(
+        impl fmt::Display for $kind {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+
+display_as_in_json!(AppState, BreakerState, StopReason);

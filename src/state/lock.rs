@@ -22,12 +22,6 @@ pub struct Lock {
     previous_tag: Option<u32>,
 }
 
-#[derive(Debug)]
-pub enum Attempt {
-    Taken(Lock),
-    Held(Holder),
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Holder {
     /// `None` for a process in a pid namespace that this one cannot see.
@@ -44,8 +38,8 @@ impl fmt::Display for Holder {
 }
 
 impl Lock {
-    /// Never waits. The folder must have been created.
-    pub fn take(folder: &Folder) -> io::Result<Attempt> {
+    /// `None` if another process has it. The folder must have been created.
+    pub fn take(folder: &Folder) -> io::Result<Option<Lock>> {
         let mut file = OpenOptions::new()
             .read(true)
             .write(true)
@@ -53,30 +47,26 @@ impl Lock {
             .truncate(false)
             .mode(0o600)
             .open(path(folder))?;
-        loop {
-            match fcntl(&file, FcntlArg::F_SETLK(&whole_file())) {
-                Ok(_) => break,
-                Err(Errno::EAGAIN | Errno::EACCES) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-            // The holder can let go between the two calls.
-            if let Some(holder) = holder_of(&file)? {
-                return Ok(Attempt::Held(holder));
-            }
-        }
+        match fcntl(&file, FcntlArg::F_SETLK(&whole_file())) {
+            Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
+            result => result?,
+        };
         let mut contents = Vec::new();
         file.read_to_end(&mut contents)?;
         let previous_tag = parse_tag(&contents);
-        Ok(Attempt::Taken(Lock { file, previous_tag }))
+        Ok(Some(Lock { file, previous_tag }))
     }
 
     /// Who has the lock now. Not for the holder itself to call.
     pub fn holder(folder: &Folder) -> io::Result<Option<Holder>> {
-        match File::open(path(folder)) {
-            Ok(file) => holder_of(&file),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
-        }
+        let file = match File::open(path(folder)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        let mut found = whole_file();
+        fcntl(file, FcntlArg::F_GETLK(&mut found))?;
+        let pid = u32::try_from(found.l_pid).ok().and_then(NonZeroU32::new);
+        Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(Holder { pid }))
     }
 
     /// Whether a supervisor began here and has not ended cleanly: it runs, or was killed.
@@ -122,22 +112,12 @@ fn whole_file() -> libc::flock {
     }
 }
 
-fn holder_of(file: &File) -> io::Result<Option<Holder>> {
-    let mut found = whole_file();
-    fcntl(file, FcntlArg::F_GETLK(&mut found))?;
-    let pid = u32::try_from(found.l_pid).ok().and_then(NonZeroU32::new);
-    Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(Holder { pid }))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn take(folder: &Folder) -> Lock {
-        match Lock::take(folder).unwrap() {
-            Attempt::Taken(lock) => lock,
-            Attempt::Held(holder) => panic!("held by {holder}"),
-        }
+        Lock::take(folder).unwrap().unwrap()
     }
 
     #[test]
@@ -164,7 +144,7 @@ mod tests {
         // This kind of lock conflicts even within one process, and has no pid.
         let other = File::options().write(true).open(path(&folder)).unwrap();
         fcntl(&other, FcntlArg::F_OFD_SETLK(&whole_file())).unwrap();
-        let attempt = Lock::take(&folder).unwrap();
-        assert!(matches!(attempt, Attempt::Held(Holder { pid: None })));
+        assert!(Lock::take(&folder).unwrap().is_none());
+        assert_eq!(Lock::holder(&folder).unwrap(), Some(Holder { pid: None }));
     }
 }

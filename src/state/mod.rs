@@ -6,5 +6,5 @@ mod lock;
 mod logs;
 
 pub use folder::{Folder, Source, short_socket_path};
-pub use lock::{Attempt, Holder, Lock};
-pub use logs::{Capture, LogName, Logs, Mode, text};
+pub use lock::{Holder, Lock};
+pub use logs::{Capture, LogName, Logs, Mode, Reader, text};

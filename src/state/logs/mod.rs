@@ -10,6 +10,7 @@ mod capture;
 mod console;
 mod files;
 mod queue;
+mod read;
 pub mod text;
 
 use std::fmt;
@@ -24,6 +25,7 @@ pub use capture::Capture;
 use console::Console;
 use files::Files;
 use queue::Queue;
+pub use read::Reader;
 
 use super::Folder;
 use crate::config::App;

@@ -1,0 +1,201 @@
+//! What `zso start` and `zso run` share: the settings to start with, and a supervisor's life
+//! from taking the lock to releasing it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::time::Duration;
+use std::{panic, process as this_process};
+
+use anyhow::Context;
+use clap::Args;
+
+use super::{Error, Result, leftovers, target};
+use crate::config::{self, Config};
+use crate::process;
+use crate::state::{Folder, Lock, Logs, Mode, Source};
+use crate::supervisor::Supervisor;
+
+const FLUSH_TIME: Duration = Duration::from_secs(5);
+const TAGS: u64 = 1 << 30;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "One app with no file")]
+pub struct OneApp {
+    /// Where to listen: 8080 (loopback), 0.0.0.0:80, [::]:80 or unix:app.sock; may be repeated
+    #[arg(long, value_name = "ADDR", requires = "command")]
+    listen: Vec<String>,
+
+    /// Stop the app this long after its last connection closed, such as 60 or 5min
+    #[arg(
+        long,
+        value_name = "TIME",
+        requires = "listen",
+        allow_negative_numbers = true
+    )]
+    idle_timeout: Option<String>,
+
+    /// Replace the app after this many connections
+    #[arg(
+        long,
+        value_name = "N",
+        requires = "listen",
+        allow_negative_numbers = true
+    )]
+    max_requests: Option<String>,
+
+    /// The port that the app binds, if it is not the one in --listen
+    #[arg(long, value_name = "PORT", requires = "listen")]
+    app_port: Option<String>,
+
+    /// How the app gets its sockets: auto (the default) or fds
+    #[arg(long, value_name = "KIND", requires = "listen")]
+    handoff: Option<String>,
+
+    /// The server and its arguments
+    #[arg(last = true, requires = "listen")]
+    command: Vec<String>,
+}
+
+/// What is to be started.
+pub struct Plan {
+    pub folder: Folder,
+    /// The settings, if flags gave them.
+    given: Option<Config>,
+}
+
+impl Plan {
+    pub fn new(file: Option<&Path>, one_app: OneApp) -> Result<Plan> {
+        if one_app.listen.is_empty() {
+            let by_flags = target::flags_supervisor()?;
+            if let Some(folder) = &by_flags {
+                // What a killed one left may hold the very ports that the file wants.
+                leftovers::clear(folder)?;
+            }
+            let folder = target::file(file)?.or(by_flags);
+            return Ok(Plan::of(folder.ok_or_else(target::no_file)?));
+        }
+        if file.is_some() {
+            let message = "--config and --listen exclude each other: give a file or one app";
+            return Err(Error::Usage(message.into()));
+        }
+        let flags = config::Flags {
+            listen: one_app.listen,
+            idle_timeout: one_app.idle_timeout,
+            max_requests: one_app.max_requests,
+            app_port: one_app.app_port,
+            handoff: one_app.handoff,
+            command: one_app.command,
+        };
+        let dir = target::working_directory()?;
+        Ok(Plan {
+            given: Some(config::from_flags(&flags, &dir)?),
+            folder: target::folder(Source::Flags(dir))?,
+        })
+    }
+
+    pub fn of(folder: Folder) -> Plan {
+        Plan {
+            folder,
+            given: None,
+        }
+    }
+
+    pub fn has_flags(&self) -> bool {
+        self.given.is_some()
+    }
+
+    /// Reads the file only now, so that a broken one does not hide a running supervisor.
+    pub fn config(&self) -> Result<Config> {
+        match &self.given {
+            Some(config) => Ok(config.clone()),
+            None => target::load(&self.folder)?.ok_or_else(target::no_file),
+        }
+    }
+}
+
+/// A supervisor that has the lock and all its sockets.
+pub struct Launched {
+    supervisor: Supervisor,
+    tenure: Tenure,
+    /// What was done about the leftovers of a killed supervisor.
+    pub cleared: Option<String>,
+}
+
+/// What has to be given up after the supervisor itself is gone.
+struct Tenure {
+    folder: Folder,
+    lock: Lock,
+    logs: Logs,
+    tag: u32,
+}
+
+/// `None` if another process has the lock. After an error nothing is bound.
+pub fn launch(config: Config, folder: &Folder, mode: Mode) -> anyhow::Result<Option<Launched>> {
+    let unusable = || target::unusable(folder);
+    folder.create().with_context(unusable)?;
+    let Some(lock) = Lock::take(folder).with_context(unusable)? else {
+        return Ok(None);
+    };
+    let cleared = leftovers::end(&lock);
+    let tag = (1 + RandomState::new().hash_one(()) % (TAGS - 1)) as u32;
+    lock.record_tag(tag).with_context(unusable)?;
+
+    let logs = Logs::new(folder.clone(), mode);
+    logs.install().map_err(anyhow::Error::msg)?;
+    if mode == Mode::Background {
+        let logs = logs.clone();
+        panic::set_hook(Box::new(move |panic| {
+            log::error!("{panic}");
+            logs.flush(FLUSH_TIME);
+        }));
+    }
+    let supervisor = Supervisor::new(config, folder.clone(), logs.clone(), tag);
+    let folder = folder.clone();
+    let tenure = Tenure {
+        folder,
+        lock,
+        logs,
+        tag,
+    };
+    match supervisor {
+        Ok(supervisor) => Ok(Some(Launched {
+            supervisor,
+            tenure,
+            cleared,
+        })),
+        Err(error) => {
+            tenure.end();
+            Err(error)
+        }
+    }
+}
+
+impl Launched {
+    /// Returns when the supervisor has stopped. An error has gone to the log.
+    pub fn serve(self) -> Result {
+        if let Some(message) = self.cleared {
+            log::warn!("{message}");
+        }
+        let source = self.tenure.folder.source();
+        log::info!("started (pid {}) for {source}", this_process::id());
+        let outcome = self.supervisor.run();
+        match &outcome {
+            Ok(()) => log::info!("stopped"),
+            Err(error) => {
+                log::error!("error: {error:#}");
+                process::clear_leftovers(self.tenure.tag);
+            }
+        }
+        self.tenure.end();
+        outcome.map_err(|_| Error::Reported)
+    }
+}
+
+impl Tenure {
+    fn end(self) {
+        // A socket that stays is dead, and the next start replaces it.
+        let _ = self.folder.remove_control();
+        self.logs.flush(FLUSH_TIME);
+        self.lock.release();
+    }
+}

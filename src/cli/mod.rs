@@ -1,0 +1,157 @@
+//! The commands. Results go to stdout and messages to stderr, and a command that changes
+//! something says for which file.
+
+mod check;
+mod client;
+mod error;
+mod launch;
+mod leftovers;
+mod logs;
+mod order;
+mod output;
+mod run;
+mod start;
+mod status;
+mod stop;
+mod target;
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::protocol::Order;
+use error::{Error, Result};
+
+const AFTER_HELP: &str = "\
+Examples:
+  zso start                                   serve the apps of ./zso.toml
+  zso run --listen 5000 -- node server.js     serve one app, with no file
+
+Environment:
+  ZSO_CONFIG      the file, as with --config
+  ZSO_STATE_DIR   where locks, control sockets and logs are kept
+  ZSO_LOG         error, warn, info (the default), debug or trace
+
+Exit codes: 0 done, 1 failed, 2 bad usage or bad file, 3 not running";
+
+/// Starts any server on its first connection, and stops it when it is idle
+#[derive(Debug, Parser)]
+#[command(name = "zso", version, max_term_width = 100, after_help = AFTER_HELP)]
+pub struct Cli {
+    /// The file [default: zso.toml here or in a parent directory, else /etc/zso/zso.toml]
+    #[arg(short, long, global = true, value_name = "FILE", display_order = 100)]
+    config: Option<PathBuf>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Start zso in the background, or put stopped apps back in service
+    ///
+    /// Returns once every socket listens. No app runs until its first client comes. A start that
+    /// fails leaves nothing running or bound.
+    #[command(override_usage = "zso start [OPTIONS] [APP]...\n       \
+                                zso start --listen <ADDR> [OPTIONS] -- <COMMAND>...")]
+    Start(start::Arguments),
+
+    /// Run zso in the foreground, printing the apps' output
+    ///
+    /// For service managers, containers and trying things out. Ctrl-C or TERM stops it as
+    /// `zso stop` does, and a second one as `zso stop --now` does.
+    #[command(override_usage = "zso run [OPTIONS]\n       \
+                                zso run --listen <ADDR> [OPTIONS] -- <COMMAND>...")]
+    Run(launch::OneApp),
+
+    /// Stop zso and all its apps, or take some apps out of service
+    ///
+    /// Connections that are open or queued are served first. With no APP, returns when every
+    /// process is gone and the ports are free.
+    Stop(stop::Arguments),
+
+    /// Show the state of all apps, or the details of some
+    #[command(visible_alias = "list")]
+    Status(status::Arguments),
+
+    /// Start apps now, and wait until they are ready
+    Wake(Apps),
+
+    /// Drain and stop apps now; the next client wakes them
+    Sleep(Apps),
+
+    /// Replace running instances, and wait until the new ones are ready
+    ///
+    /// Clients queue meanwhile. Apps that are asleep stay asleep, and failing apps get a fresh
+    /// chance.
+    Restart {
+        /// The apps to restart [default: all]
+        #[arg(value_name = "APP")]
+        apps: Vec<String>,
+    },
+
+    /// Print the apps' output, with zso's events in between
+    Logs(logs::Arguments),
+
+    /// Check the file, and that its commands and directories exist; start nothing
+    Check,
+}
+
+#[derive(Debug, Args)]
+struct Apps {
+    /// Names from the file
+    #[arg(value_name = "APP", required = true)]
+    apps: Vec<String>,
+}
+
+impl Cli {
+    pub fn execute(self) -> Result {
+        let file = self.config.as_deref();
+        match self.command {
+            Command::Start(arguments) => start::execute(file, arguments),
+            Command::Run(one_app) => run::execute(file, one_app),
+            Command::Stop(arguments) => stop::execute(file, arguments),
+            Command::Status(arguments) => status::execute(file, arguments),
+            Command::Wake(Apps { apps }) => order::execute(file, Order::Wake, apps),
+            Command::Sleep(Apps { apps }) => order::execute(file, Order::Sleep, apps),
+            Command::Restart { apps } => order::execute(file, Order::Restart, apps),
+            Command::Logs(arguments) => logs::execute(file, arguments),
+            Command::Check => check::execute(file),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn the_flags_of_one_app_come_together_or_not_at_all() {
+        let parses = |line: &str| Cli::try_parse_from(line.split(' ')).is_ok();
+        assert!(parses("zso start --listen 80 --listen 81 -- node -c x.js"));
+        assert!(parses("zso start web api -c other.toml"));
+        assert!(!parses("zso start --listen 80"));
+        assert!(!parses("zso run -- node x.js"));
+        assert!(!parses("zso run --idle-timeout 5"));
+        assert!(!parses("zso start web --listen 80 -- node"));
+    }
+
+    #[test]
+    fn the_manual_names_every_command_and_flag() {
+        let manual = include_str!("../../docs/commands.md");
+        for command in Cli::command().get_subcommands() {
+            let flags = command.get_arguments().filter_map(|flag| flag.get_long());
+            let flags = flags.map(|flag| format!("--{flag}"));
+            for word in flags.chain([format!("zso {}", command.get_name())]) {
+                assert!(manual.contains(&word), "docs/commands.md lacks {word}");
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Results to stdout, messages to stderr. Colour reaches only a terminal that wants it, and
+//! a reader that has gone away is no error.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+
+use anstream::stream::RawStream;
+use anstream::{AutoStream, ColorChoice};
+use anstyle::{AnsiColor, Style};
+
+use super::Result;
+use crate::state::text;
+
+pub const PLAIN: Style = Style::new();
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const RED: Style = AnsiColor::Red.on_default();
+pub const GREEN: Style = AnsiColor::Green.on_default();
+pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+
+/// `text` ends with its own newline. It may have styles, so its author has made harmless
+/// whatever came from an app.
+pub fn result(text: &str) -> Result {
+    let stdout = io::stdout();
+    written(AutoStream::new(stdout, colour(&io::stdout())).write_all(text.as_bytes()))
+}
+
+/// What a write to stdout means for the command.
+pub fn written(outcome: io::Result<()>) -> Result {
+    match outcome {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(anyhow::anyhow!("cannot write to stdout: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn note(message: impl Display) {
+    say(PLAIN, "", message);
+}
+
+pub fn warning(message: impl Display) {
+    say(YELLOW.bold(), "warning: ", message);
+}
+
+pub fn error(message: impl Display) {
+    say(RED.bold(), "error: ", message);
+}
+
+fn say(style: Style, label: &str, message: impl Display) {
+    let mut lines = format!("{style}{label}{style:#}");
+    for line in message.to_string().lines() {
+        lines += &(text::plain(line) + "\n");
+    }
+    let _ = AutoStream::new(io::stderr(), colour(&io::stderr())).write_all(lines.as_bytes());
+}
+
+fn colour(stream: &(impl RawStream + IsTerminal)) -> ColorChoice {
+    if IsTerminal::is_terminal(stream) {
+        ColorChoice::Auto
+    } else {
+        ColorChoice::Never
+    }
+}
+
+/// The columns of stdout, if it is a terminal.
+pub fn width() -> Option<usize> {
+    terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into())
+}
+
+/// Such as `1 app` and `2 apps`.
+pub fn count(number: usize, one: &str, many: &str) -> String {
+    format!("{number} {}", if number == 1 { one } else { many })
+}

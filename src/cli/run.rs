@@ -1,0 +1,26 @@
+//! `zso run`: the supervisor in the foreground.
+
+use std::path::Path;
+
+use anyhow::anyhow;
+
+use super::launch::{OneApp, Plan, launch};
+use super::{Result, client};
+use crate::state::Mode;
+
+pub fn execute(file: Option<&Path>, one_app: OneApp) -> Result {
+    let plan = Plan::new(file, one_app)?;
+    loop {
+        if let Some(running) = client::reach(&plan.folder, &[], false)? {
+            let (holder, source) = (running.holder, plan.folder.source());
+            let way_out = "`zso stop` stops it, and `zso logs -f` shows its output";
+            return Err(
+                anyhow!("zso is already running ({holder}) for {source}\n  {way_out}").into(),
+            );
+        }
+        if let Some(launched) = launch(plan.config()?, &plan.folder, Mode::Foreground)? {
+            drop(plan);
+            return launched.serve();
+        }
+    }
+}

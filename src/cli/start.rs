@@ -1,0 +1,136 @@
+//! `zso start`: the supervisor in the background.
+//!
+//! The child takes the lock and binds, then tells the parent through a pipe how that went.
+//! So the command returns only when every socket listens, or when the child is gone.
+
+use std::io::{PipeReader, PipeWriter, Read, Write};
+use std::path::Path;
+use std::process;
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use super::client::{self, Running};
+use super::launch::{OneApp, Plan, launch};
+use super::{Result, order, output, status, target};
+use crate::config::{self, Config};
+use crate::protocol::Order;
+use crate::state::{Folder, Mode, text};
+use crate::sys::daemon::{self, Side};
+
+#[derive(Debug, Args)]
+pub struct Arguments {
+    /// Apps to put back in service after `zso stop APP`
+    #[arg(value_name = "APP", conflicts_with = "listen")]
+    apps: Vec<String>,
+
+    #[command(flatten)]
+    one_app: OneApp,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Report {
+    Listening {
+        cleared: Option<String>,
+    },
+    /// Another process took the lock first.
+    Lost,
+    Failed(String),
+}
+
+pub fn execute(file: Option<&Path>, Arguments { apps, one_app }: Arguments) -> Result {
+    if !apps.is_empty()
+        && let Some(folder) = target::supervisor(file)?
+        && let Some(running) = client::reach(&folder, &apps, false)?
+    {
+        return order::carry_out(&running, Order::Start, apps);
+    }
+    let plan = Plan::new(file, one_app)?;
+    let folder = &plan.folder;
+    // The winner of a race may yet fail, and then it is this command's turn again.
+    loop {
+        if let Some(running) = client::reach(folder, &apps, false)? {
+            already_running(&running, &plan);
+            return Ok(());
+        }
+        let config = plan.config()?;
+        target::check_names(&apps, &target::app_names(&config), folder.source())?;
+        let (child, report) = match daemon::fork().context("cannot start a process")? {
+            Side::Parent { child, report } => (child, report),
+            Side::Child { report } => process::exit(supervise(config, folder, report)),
+        };
+        match await_report(child, report)? {
+            Report::Listening { cleared } => {
+                cleared.into_iter().for_each(output::note);
+                return started(folder, &config);
+            }
+            Report::Lost => {}
+            Report::Failed(error) => return Err(anyhow!(error).into()),
+        }
+    }
+}
+
+/// The child's whole life. Returns its exit code.
+fn supervise(config: Config, folder: &Folder, mut pipe: PipeWriter) -> i32 {
+    let launched = daemon::detach()
+        .context("cannot detach from the terminal")
+        .and_then(|()| launch(config, folder, Mode::Background));
+    let report = match &launched {
+        Ok(Some(launched)) => Report::Listening {
+            cleared: launched.cleared.clone(),
+        },
+        Ok(None) => Report::Lost,
+        Err(error) => Report::Failed(format!("{error:#}")),
+    };
+    // The start holds even if the parent was interrupted meanwhile.
+    let _ = pipe.write_all(&serde_json::to_vec(&report).unwrap_or_default());
+    drop(pipe);
+    match launched {
+        Ok(Some(launched)) => launched.serve().map_or(1, |()| 0),
+        _ => 1,
+    }
+}
+
+/// Unless the child listens, it has exited when this returns.
+fn await_report(child: Pid, mut pipe: PipeReader) -> Result<Report> {
+    let mut report = Vec::new();
+    pipe.read_to_end(&mut report)
+        .context("cannot hear from the new supervisor")?;
+    let report = serde_json::from_slice(&report);
+    if !matches!(report, Ok(Report::Listening { .. })) {
+        let _ = waitpid(child, None);
+    }
+    Ok(report.map_err(|_| anyhow!("zso died while it was starting; `zso logs` may say why"))?)
+}
+
+fn started(folder: &Folder, config: &Config) -> Result {
+    let running = client::reach(folder, &[], false)?;
+    let running = running.context("zso stopped right after its start; `zso logs` says why")?;
+    let headline = format!("started zso ({}) for {}", running.holder, folder.source());
+    let listening = status::listening(&running.snapshot.apps);
+    output::result(&format!("{}\n{listening}", text::plain(&headline)))?;
+    // No reason to fail: a command can be put in place before its first client comes.
+    let problems = config::verify(config);
+    match &problems[..] {
+        [] => {}
+        [only] => output::warning(only),
+        [first, more @ ..] => output::warning(format_args!(
+            "{first}\n  and {} more, which `zso check` lists",
+            more.len()
+        )),
+    }
+    Ok(())
+}
+
+fn already_running(running: &Running, plan: &Plan) {
+    let (holder, source) = (running.holder, plan.folder.source());
+    output::note(format_args!(
+        "zso is already running ({holder}) for {source}"
+    ));
+    if plan.has_flags() {
+        output::note("  it keeps the flags that it was started with; `zso stop` stops it");
+    }
+}

@@ -1,0 +1,156 @@
+//! `zso status`: a snapshot as a table, as details or as JSON. With no supervisor, the
+//! snapshot is made from the file.
+
+mod details;
+mod table;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anstyle::Style;
+use anyhow::Context;
+use bytesize::ByteSize;
+use clap::Args;
+
+use super::output::{self, DIM, GREEN, RED, YELLOW};
+use super::{Result, client, target};
+use crate::config::App;
+use crate::protocol::{AppDetails, AppSnapshot, AppState, BreakerState, Snapshot};
+use crate::state::Folder;
+pub use table::listening;
+
+#[derive(Debug, Args)]
+pub struct Arguments {
+    /// Apps to show in detail [default: a table of all]
+    #[arg(value_name = "APP")]
+    apps: Vec<String>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn execute(file: Option<&Path>, arguments: Arguments) -> Result {
+    let folder = target::supervisor(file)?;
+    let names = &arguments.apps;
+    if let Some(folder) = &folder
+        && let Some(running) = client::reach(folder, names, !names.is_empty())?
+    {
+        print(&running.snapshot, &arguments)?;
+        if names.is_empty() && !arguments.json {
+            let (holder, tally) = (running.holder, tally(&running.snapshot.apps));
+            output::note(format_args!(
+                "zso ({holder}) for {}: {tally}",
+                folder.source()
+            ));
+        }
+        return Ok(());
+    }
+    print(&offline(folder.as_ref(), names)?, &arguments)?;
+    Err(target::not_running(folder.as_ref()))
+}
+
+fn print(snapshot: &Snapshot, arguments: &Arguments) -> Result {
+    if arguments.json {
+        let json = serde_json::to_string_pretty(snapshot).context("cannot encode the status")?;
+        output::written(io::stdout().write_all((json + "\n").as_bytes()))
+    } else if arguments.apps.is_empty() {
+        output::result(&table::render(&snapshot.apps, output::width()))
+    } else {
+        let apps: Vec<_> = snapshot.apps.iter().map(details::render).collect();
+        output::result(&apps.join("\n"))
+    }
+}
+
+fn offline(folder: Option<&Folder>, names: &[String]) -> Result<Snapshot> {
+    let mut snapshot = Snapshot {
+        pid: None,
+        config: None,
+        self_preservation: false,
+        apps: Vec::new(),
+    };
+    if let Some(folder) = folder
+        && let Some(config) = target::load(folder)?
+    {
+        target::check_names(names, &target::app_names(&config), folder.source())?;
+        let wanted = |app: &&App| names.is_empty() || names.iter().any(|name| **name == *app.name);
+        let apps = config.apps.iter().filter(wanted);
+        snapshot.apps = apps
+            .map(|app| offline_app(app, !names.is_empty()))
+            .collect();
+        snapshot.config = Some(folder.source().to_string());
+    }
+    Ok(snapshot)
+}
+
+fn offline_app(app: &App, details: bool) -> AppSnapshot {
+    AppSnapshot {
+        name: app.name.to_string(),
+        state: AppState::Offline,
+        listen: app.listen.iter().map(|l| l.address.to_string()).collect(),
+        pid: None,
+        starts: 0,
+        connections: 0,
+        open: 0,
+        queued: 0,
+        memory_bytes: 0,
+        breaker: BreakerState::Closed,
+        last_stop: None,
+        last_error: None,
+        details: details.then(|| AppDetails {
+            settings: app.describe(),
+            ..AppDetails::default()
+        }),
+    }
+}
+
+/// Such as `2 running, 298 asleep`.
+fn tally(apps: &[AppSnapshot]) -> String {
+    let mut counts: Vec<(AppState, usize)> = Vec::new();
+    for app in apps {
+        match counts.iter_mut().find(|(state, _)| *state == app.state) {
+            Some((_, count)) => *count += 1,
+            None => counts.push((app.state, 1)),
+        }
+    }
+    if counts.is_empty() {
+        return "no apps".into();
+    }
+    counts.sort_by_key(|&(_, count)| count);
+    let counts = counts
+        .iter()
+        .map(|(state, count)| format!("{count} {state}"));
+    counts.collect::<Vec<_>>().join(", ")
+}
+
+fn style_of(state: AppState) -> Style {
+    match state {
+        AppState::Running => GREEN,
+        AppState::Starting | AppState::Draining | AppState::Stopped => YELLOW,
+        AppState::Failing => RED,
+        AppState::Asleep | AppState::Offline => DIM,
+    }
+}
+
+fn memory(app: &AppSnapshot) -> Option<String> {
+    (app.memory_bytes > 0).then(|| ByteSize(app.memory_bytes).to_string())
+}
+
+#[cfg(test)]
+fn example(name: &str) -> AppSnapshot {
+    AppSnapshot {
+        name: name.into(),
+        state: AppState::Running,
+        listen: vec!["127.0.0.1:5000".into()],
+        pid: Some(4250),
+        starts: 3,
+        connections: 212,
+        open: 2,
+        queued: 0,
+        memory_bytes: 40 << 20,
+        breaker: BreakerState::Closed,
+        last_stop: Some(crate::protocol::StopReason::MaxRequests),
+        last_error: None,
+        details: None,
+    }
+}
