@@ -3,8 +3,10 @@
 mod cli;
 mod config;
 mod listen;
+mod policy;
 mod process;
 mod protocol;
+mod serve;
 mod state;
 mod supervisor;
 mod sys;

@@ -25,7 +25,7 @@ pub fn clear(folder: &Folder) -> Result {
         output::note(message);
     }
     if let Ok(Some(config)) = target::load(folder) {
-        listen::remove_dead_sockets(&config, folder);
+        listen::remove_dead_sockets(&config, folder.path());
     }
     folder
         .remove_control()

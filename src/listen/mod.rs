@@ -1,7 +1,33 @@
-//! The apps' sockets.
+//! Holds the listening sockets, steers new clients between lanes, and counts and looks at
+//! connections without accepting them.
 
-use crate::config::Config;
-use crate::state::Folder;
+mod diag;
+mod holder;
+mod listener;
+mod tally;
+mod tcp;
+mod unix;
 
-/// Removes the Unix sockets that a killed supervisor left.
-pub fn remove_dead_sockets(_: &Config, _: &Folder) {}
+use std::fs::File;
+use std::path::Path;
+use std::rc::Rc;
+
+pub use diag::{Diag, Seen};
+pub use holder::holder;
+pub use listener::Listener;
+
+use crate::config::{Address, Config};
+
+/// Removes the socket files that a killed zso has left.
+pub fn remove_dead_sockets(config: &Config, state_dir: &Path) {
+    let Ok(state_dir) = File::open(state_dir).map(|dir| Rc::new(dir.into())) else {
+        return;
+    };
+    for listen in config.apps.iter().flat_map(|app| &app.listen) {
+        if let Address::Unix(path) = &listen.address
+            && let Ok(path) = unix::SocketPath::new(path, 0, &state_dir)
+        {
+            path.remove_dead();
+        }
+    }
+}

@@ -3,10 +3,12 @@
 //! A client sends one [`Request`] as a line of JSON. The supervisor answers with lines of
 //! [`Reply`] and closes the connection after the last.
 
+mod sight;
 mod snapshot;
 
 use serde::{Deserialize, Serialize};
 
+pub use sight::{Connection, Lane, PerLane, Queue, Sight, Stage};
 pub use snapshot::{AppDetails, AppSnapshot, AppState, BreakerState, Snapshot, StopReason};
 
 /// An empty `apps` means every app.

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::hash::Hasher;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -16,6 +16,8 @@ use std::{env, fmt};
 
 use nix::unistd::geteuid;
 use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::sys::socket::short_path;
 
 const CONTROL: &str = "control.sock";
 const PRIVATE: u32 = 0o700;
@@ -151,7 +153,7 @@ impl Folder {
     pub fn listen_control(&self) -> io::Result<UnixListener> {
         self.remove_control()?;
         let dir = self.open()?;
-        UnixListener::bind(short_socket_path(dir.as_fd(), CONTROL.as_ref()))
+        UnixListener::bind(short_path(dir.as_fd(), CONTROL.as_ref()))
     }
 
     /// Only the holder of the lock may call this.
@@ -168,7 +170,7 @@ impl Folder {
             return Ok(None);
         }
         let dir = self.open()?;
-        let address = SockAddr::unix(short_socket_path(dir.as_fd(), CONTROL.as_ref()))?;
+        let address = SockAddr::unix(short_path(dir.as_fd(), CONTROL.as_ref()))?;
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         // A connect to a full queue waits for as long as a write would.
         socket.set_write_timeout(Some(patience))?;
@@ -187,12 +189,6 @@ impl Folder {
             .custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW)
             .open(&self.path)
     }
-}
-
-/// A path to `name` in `dir` that fits `sun_path`'s 108 bytes however deep `dir` lies.
-/// It holds in this process, while `dir` is open.
-pub fn short_socket_path(dir: BorrowedFd<'_>, name: &OsStr) -> PathBuf {
-    Path::new(&format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name)
 }
 
 fn root() -> io::Result<PathBuf> {

@@ -5,6 +5,6 @@ mod folder;
 mod lock;
 mod logs;
 
-pub use folder::{Folder, Source, short_socket_path};
+pub use folder::{Folder, Source};
 pub use lock::{Holder, Lock};
 pub use logs::{Capture, LogName, Logs, Mode, Reader, text};

@@ -3,3 +3,8 @@
 #![allow(unsafe_code)]
 
 pub mod daemon;
+pub mod process;
+pub mod seccomp;
+pub mod signals;
+pub mod socket;
+pub mod spawn;

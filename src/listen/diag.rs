@@ -1,0 +1,224 @@
+//! Asks the kernel about sockets that zso does not hold, through `sock_diag` netlink.
+
+use std::io::{self, Read};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_sock_diag::inet::nlas::{Nla, TcpInfo};
+use netlink_packet_sock_diag::inet::{self, InetRequest, InetResponse, SocketId};
+use netlink_packet_sock_diag::unix::{self, ShowFlags, UnixRequest, UnixResponse};
+use netlink_packet_sock_diag::{SockDiagMessage, constants};
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::protocol::{Connection, Stage};
+
+/// A connection on one of zso's addresses.
+#[derive(Debug, Clone, Copy)]
+pub struct Seen {
+    pub connection: Connection,
+    /// 0 while no process has it: before `accept`, and after `close`.
+    pub inode: u64,
+    pub peer: Option<SocketAddr>,
+}
+
+impl Seen {
+    /// The kernel keeps no counters for a Unix connection, so it never counts as answered.
+    pub fn unix(inode: u64) -> Seen {
+        Seen {
+            connection: Connection {
+                id: inode,
+                stage: Stage::Unanswered,
+            },
+            inode,
+            peer: None,
+        }
+    }
+}
+
+pub struct Diag(Socket);
+
+impl Diag {
+    pub fn open() -> io::Result<Diag> {
+        let protocol = Protocol::from(libc::NETLINK_SOCK_DIAG);
+        Ok(Diag(Socket::new(
+            Domain::from(libc::AF_NETLINK),
+            Type::DGRAM,
+            Some(protocol),
+        )?))
+    }
+
+    /// The TCP connections that a listener on `address` has made or is making.
+    pub fn tcp_connections(&self, address: SocketAddr) -> io::Result<Vec<Seen>> {
+        use inet::StateFlags as State;
+        let states =
+            State::all() - State::LISTEN - State::TIME_WAIT - State::CLOSE - State::SYN_SENT;
+        let mut seen = Vec::new();
+        self.tcp(address, states, |socket| {
+            let id = &socket.header.socket_id;
+            if address.ip().is_unspecified() || id.source_address == address.ip() {
+                let connection = Connection {
+                    id: u64::from_ne_bytes(id.cookie),
+                    stage: stage(socket),
+                };
+                let peer =
+                    SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
+                seen.push(Seen {
+                    connection,
+                    inode: socket.header.inode.into(),
+                    peer: Some(peer),
+                });
+            }
+        })?;
+        Ok(seen)
+    }
+
+    /// The ports on which a handshake is under way.
+    pub fn handshaking_ports(&self) -> Vec<u16> {
+        let mut ports = Vec::new();
+        for any in every_family(0) {
+            let _ = self.tcp(any, inet::StateFlags::SYN_RECV, |socket| {
+                ports.push(socket.header.socket_id.source_port)
+            });
+        }
+        ports
+    }
+
+    /// The sockets in `states` with the family and the port, unless 0, of `address`. The IPv4 clients of
+    /// a dual-stack listener belong to its family.
+    pub fn tcp(
+        &self,
+        address: SocketAddr,
+        states: inet::StateFlags,
+        mut each: impl FnMut(&InetResponse),
+    ) -> io::Result<()> {
+        let (family, any) = match address {
+            SocketAddr::V4(_) => (constants::AF_INET, SocketId::new_v4()),
+            SocketAddr::V6(_) => (constants::AF_INET6, SocketId::new_v6()),
+        };
+        let request = InetRequest {
+            family,
+            protocol: constants::IPPROTO_TCP,
+            extensions: inet::ExtensionFlags::INFO,
+            states,
+            socket_id: SocketId {
+                source_port: address.port(),
+                ..any
+            },
+        };
+        self.ask(SockDiagMessage::InetRequest(request), NLM_F_DUMP, |reply| {
+            if let SockDiagMessage::InetResponse(socket) = reply {
+                each(&socket);
+            }
+        })
+    }
+
+    /// Every Unix socket that a process has, with the file that it is bound to.
+    pub fn unix_sockets(&self) -> io::Result<Vec<UnixResponse>> {
+        self.unix(0, ShowFlags::VFS, NLM_F_DUMP)
+    }
+
+    pub fn unix_queue_length(&self, inode: u32) -> io::Result<u32> {
+        let listener = self.unix(inode, ShowFlags::RQLEN, 0)?.pop();
+        listener
+            .and_then(|listener| listener.number_of_pending_connection())
+            .ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
+    fn unix(&self, inode: u32, show_flags: ShowFlags, flags: u16) -> io::Result<Vec<UnixResponse>> {
+        let state_flags = unix::StateFlags::all();
+        let request = UnixRequest {
+            state_flags,
+            inode,
+            show_flags,
+            cookie: [0xff; 8],
+        };
+        let mut sockets = Vec::new();
+        self.ask(SockDiagMessage::UnixRequest(request), flags, |reply| {
+            if let SockDiagMessage::UnixResponse(socket) = reply {
+                sockets.push(*socket);
+            }
+        })?;
+        Ok(sockets)
+    }
+
+    /// The kernel makes each part of its reply inside the call that sends or reads, so this
+    /// never waits.
+    fn ask(
+        &self,
+        request: SockDiagMessage,
+        flags: u16,
+        mut each: impl FnMut(SockDiagMessage),
+    ) -> io::Result<()> {
+        let mut message = NetlinkMessage::from(request);
+        message.header.flags = NLM_F_REQUEST | flags;
+        message.finalize();
+        let mut buffer = vec![0; 32 * 1024];
+        let length = message.buffer_len();
+        message.serialize(&mut buffer[..length]);
+        self.0.send(&buffer[..length])?;
+
+        // A part that cannot be parsed must not end the reading, or the rest would be taken
+        // for the next reply.
+        let mut result = Ok(());
+        loop {
+            let length = (&self.0).read(&mut buffer)?;
+            let mut rest = &buffer[..length];
+            while let Some(length) = rest.first_chunk().map(|&bytes| u32::from_ne_bytes(bytes)) {
+                match NetlinkMessage::<SockDiagMessage>::deserialize(rest).map(|part| part.payload)
+                {
+                    Ok(NetlinkPayload::InnerMessage(reply)) => each(reply),
+                    Ok(NetlinkPayload::Error(error)) => return Err(error.to_io()),
+                    Ok(NetlinkPayload::Done(done)) if done.code < 0 => {
+                        return Err(io::Error::from_raw_os_error(-done.code));
+                    }
+                    Ok(NetlinkPayload::Done(_)) => return result,
+                    Ok(_) => {}
+                    Err(error) => result = Err(io::Error::other(error.to_string())),
+                }
+                rest = rest
+                    .get(length.next_multiple_of(4) as usize..)
+                    .unwrap_or_default();
+            }
+            if flags & NLM_F_DUMP == 0 {
+                return result;
+            }
+        }
+    }
+}
+
+pub(super) fn every_family(port: u16) -> [SocketAddr; 2] {
+    [
+        (Ipv4Addr::UNSPECIFIED, port).into(),
+        (Ipv6Addr::UNSPECIFIED, port).into(),
+    ]
+}
+
+fn stage(socket: &InetResponse) -> Stage {
+    let header = &socket.header;
+    let info = socket.nlas.iter().find_map(|nla| match nla {
+        Nla::TcpInfo(info) => Some(info),
+        _ => None,
+    });
+    match info {
+        // With TCP Fast Open a process can hold a connection in this state.
+        _ if header.state == constants::TCP_SYN_RECV && header.inode == 0 => Stage::HalfOpen,
+        Some(info) if header.recv_queue == 0 && header.send_queue == 0 && spoke_last(info) => {
+            let since = |ms: u32| Duration::from_millis(ms.into());
+            Stage::Answered {
+                since_request: since(info.last_data_recv),
+                silent: since(info.last_data_sent),
+            }
+        }
+        _ => Stage::Unanswered,
+    }
+}
+
+/// The kernel's times are in ticks of up to 10 ms, so a quick answer ties with its request.
+/// Then it came last if the client has acknowledged something since, or has only asked once.
+fn spoke_last(info: &TcpInfo) -> bool {
+    let tie_break = info.last_ack_recv < info.last_data_recv || info.data_segs_in <= 1;
+    info.data_segs_out > 0
+        && (info.last_data_sent < info.last_data_recv
+            || info.last_data_sent == info.last_data_recv && tie_break)
+}

@@ -1,0 +1,53 @@
+//! Says who has an address that zso could not bind.
+
+use std::path::Path;
+
+use netlink_packet_sock_diag::inet::StateFlags;
+use nix::unistd::{Uid, User};
+use procfs::process::{FDTarget, all_processes};
+
+use super::diag::{Diag, every_family};
+use crate::config::Address;
+
+/// Such as "pid 812 (nginx)". Another user's process can only be named by its user.
+pub fn holder(address: &Address, diag: &Diag) -> Option<String> {
+    let mut inodes = Vec::new();
+    let mut uid = None;
+    match address {
+        Address::Tcp(wanted) => {
+            for any in every_family(wanted.port()) {
+                let _ = diag.tcp(any, StateFlags::all(), |socket| {
+                    let ip = socket.header.socket_id.source_address.to_canonical();
+                    let overlaps =
+                        ip == wanted.ip() || ip.is_unspecified() || wanted.ip().is_unspecified();
+                    if overlaps && socket.header.inode != 0 {
+                        inodes.push(u64::from(socket.header.inode));
+                        uid.get_or_insert(socket.header.uid);
+                    }
+                });
+            }
+        }
+        Address::Unix(path) => {
+            let sockets = procfs::net::unix().ok()?.into_iter();
+            let named = |name: &Path| name.file_name().is_some() && path.ends_with(name);
+            inodes.extend(
+                sockets
+                    .filter(|s| s.path.as_deref().is_some_and(named))
+                    .map(|s| s.inode),
+            );
+        }
+    }
+    let process = all_processes().ok()?.flatten().find(|process| {
+        let mut fds = process.fd().into_iter().flatten().flatten();
+        fds.any(|fd| matches!(fd.target, FDTarget::Socket(inode) if inodes.contains(&inode)))
+    });
+    if let Some(stat) = process.and_then(|process| process.stat().ok()) {
+        return Some(format!("pid {} ({})", stat.pid, stat.comm.escape_debug()));
+    }
+    let uid = uid?;
+    let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
+    Some(format!(
+        "a process of user {}",
+        user.map_or(uid.to_string(), |user| user.name)
+    ))
+}

@@ -1,0 +1,136 @@
+//! Counts the connections of one lane without accepting any.
+//!
+//! The kernel raises one signal for each connection that joins the queue. Whatever the signals
+//! have announced and the queue no longer holds, somebody has accepted.
+
+use std::mem::take;
+
+use crate::protocol::Queue;
+
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// The length that the queue would have if nobody had accepted since the last look.
+    expected: i32,
+    /// Clients that `take_clients` has not yet returned.
+    clients: u32,
+    /// zso's probe is at the head of the queue.
+    probe_queued: bool,
+    /// The probe's signal has not been read.
+    probe_unheard: bool,
+    moved: bool,
+    blind: bool,
+}
+
+impl Tally {
+    pub fn arrive(&mut self) {
+        self.expected = self.expected.saturating_add(1);
+        if !take(&mut self.probe_unheard) {
+            self.clients = self.clients.saturating_add(1);
+        }
+    }
+
+    /// Some arrivals have raised no signal, or may not have.
+    pub fn go_blind(&mut self) {
+        self.blind = true;
+    }
+
+    /// zso itself has accepted a connection, perhaps before it has read its signal.
+    pub fn remove(&mut self) {
+        self.expected -= 1;
+        self.probe_queued = false;
+    }
+
+    /// zso has connected to the empty queue.
+    pub fn probe(&mut self) {
+        (self.probe_queued, self.probe_unheard) = (true, true);
+    }
+
+    /// The clients that have arrived since the last call.
+    pub fn take_clients(&mut self) -> u32 {
+        take(&mut self.clients)
+    }
+
+    /// The clients in the queue whose signals have been read, as of the last look.
+    pub fn announced(&self) -> u32 {
+        (self.expected - i32::from(self.probe_queued)).max(0) as u32
+    }
+
+    /// Takes in the queue's real length, which must be read after the signals, so that an
+    /// arrival between the two can only hide an `accept` until the next look. Returns how
+    /// many clients wait.
+    pub fn compare(&mut self, length: u32) -> u32 {
+        let moved = (length as i32) < self.expected;
+        self.moved |= moved;
+        self.probe_queued &= !moved && length > 0;
+        if moved || self.blind {
+            self.expected = length as i32;
+        }
+        length - u32::from(self.probe_queued)
+    }
+
+    /// As `compare`, and reports what has happened since the last look.
+    pub fn look(&mut self, length: u32) -> Queue {
+        let waiting = self.compare(length);
+        Queue {
+            waiting,
+            moved: take(&mut self.moved),
+            blind: take(&mut self.blind),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_accept_shows_although_the_queue_is_no_shorter() {
+        let mut tally = Tally::default();
+        tally.arrive();
+        assert!(!tally.look(1).moved);
+        tally.arrive();
+        assert!(tally.look(1).moved);
+        assert_eq!(tally.take_clients(), 2);
+    }
+
+    #[test]
+    fn an_arrival_seen_before_its_signal_is_not_an_accept() {
+        let mut tally = Tally::default();
+        assert_eq!(tally.look(1).waiting, 1);
+        tally.arrive();
+        assert!(!tally.look(1).moved);
+    }
+
+    #[test]
+    fn the_probe_is_no_client() {
+        let mut tally = Tally::default();
+        tally.probe();
+        tally.arrive();
+        assert_eq!((tally.look(1).waiting, tally.take_clients()), (0, 0));
+        tally.arrive();
+        assert_eq!(tally.look(2).waiting, 1);
+        assert_eq!(
+            tally.look(1),
+            Queue {
+                waiting: 1,
+                moved: true,
+                blind: false
+            }
+        );
+    }
+
+    #[test]
+    fn counting_resumes_after_lost_signals() {
+        let mut tally = Tally::default();
+        tally.go_blind();
+        assert!(tally.look(5).blind);
+        assert_eq!(
+            tally.look(4),
+            Queue {
+                waiting: 4,
+                moved: true,
+                blind: false
+            }
+        );
+    }
+}

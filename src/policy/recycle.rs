@@ -1,0 +1,152 @@
+//! Chooses the moment at which an instance that has reached `maxRequests` is replaced.
+//!
+//! Once new clients are steered away they wait for the old instance's connections, so zso
+//! steers only at a calm moment: when the connections that it has been watching have closed
+//! and no other is old. Until then the instance goes on serving everyone.
+//!
+//! A look takes milliseconds on a busy machine, in which a fast app would overshoot its limit.
+//! So the watch begins shortly before the limit, and a calm just before it counts.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::{Turn, earliest};
+use crate::config::Lifecycle;
+use crate::protocol::Connection;
+
+/// A connection older than this may stay for long. A calm older than this says nothing.
+const YOUNG: Duration = Duration::from_millis(100);
+/// How many connections before the limit the watch begins.
+const LEAD: u64 = 64;
+/// How many connections lie between two looks before the limit, and after the last.
+const STRIDE: u64 = 8;
+/// For this long after the limit, each arrival is worth a look.
+const EAGER: Duration = Duration::from_millis(20);
+const LONGEST_PERIOD: Duration = Duration::from_millis(250);
+
+/// Arrivals are counted one by one for this many before the limit, and in batches before that.
+const LIVE: u64 = 30;
+const SHORTEST_CONNECTION: Duration = Duration::from_micros(10);
+pub const LONGEST_BATCH: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Default)]
+pub struct Recycle {
+    pub clients: u64,
+    /// The value of `clients` at the last look.
+    looked_at: u64,
+    look_at: Option<Instant>,
+    /// Until when each open connection counts as young; `None` before the watch has begun.
+    watched: Option<HashMap<u64, Instant>>,
+    /// The value of `clients` at the watch's first look.
+    first_watched: Option<u64>,
+    calm_at: Option<Instant>,
+    due_since: Option<Instant>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Moment {
+    Calm,
+    /// No calm moment came within `drainTimeout`.
+    Forced,
+}
+
+impl Recycle {
+    /// Counts new clients, and tells whether this is the moment.
+    pub fn count(&mut self, clients: u32, turn: &Turn<'_>) -> Option<Moment> {
+        self.clients += u64::from(clients);
+        let remaining = self.remaining(turn.rules)?;
+        let calm_within = |span| self.calm_at.is_some_and(|at| turn.now - at < span);
+        let look = match self.due_since {
+            Some(since) => turn.now - since < EAGER,
+            None if remaining > 0 => {
+                (STRIDE..=LEAD).contains(&remaining)
+                    && self.clients >= self.looked_at + STRIDE
+                    && !calm_within(YOUNG / 2)
+            }
+            None if calm_within(YOUNG) => return Some(Moment::Calm),
+            None => {
+                (self.due_since, self.watched, self.first_watched) = (Some(turn.now), None, None);
+                true
+            }
+        };
+        if look {
+            self.look_at = Some(turn.now);
+        }
+        None
+    }
+
+    /// Takes in a look, and tells whether this is the moment.
+    pub fn see(
+        &mut self,
+        connections: &[Connection],
+        waiting: u32,
+        turn: &Turn<'_>,
+    ) -> Option<Moment> {
+        if self
+            .remaining(turn.rules)
+            .is_none_or(|remaining| remaining > LEAD)
+        {
+            // The limit may have been raised since the watch began.
+            *self = Recycle {
+                clients: self.clients,
+                ..Recycle::default()
+            };
+            return None;
+        }
+        self.looked_at = self.clients;
+        self.look_at = self
+            .due_since
+            .map(|since| turn.backoff(since, LONGEST_PERIOD));
+
+        let open = connections.iter().filter(|connection| connection.is_open());
+        let young_until = |id| match &self.watched {
+            None => turn.now,
+            Some(watched) => watched.get(&id).copied().unwrap_or(turn.now + YOUNG),
+        };
+        let watched: HashMap<_, _> = open
+            .map(|connection| (connection.id, young_until(connection.id)))
+            .collect();
+        // Clients that are all still in the queue have not shown how long they stay.
+        let accepted = self.clients.saturating_sub(waiting.into());
+        let first_accepted = accepted >= *self.first_watched.get_or_insert(self.clients);
+        if self.watched.is_some() || !watched.is_empty() || first_accepted {
+            self.calm_at = watched
+                .values()
+                .all(|&until| until > turn.now)
+                .then_some(turn.now);
+            self.watched = Some(watched);
+        }
+        let since = self.due_since?;
+        if self.calm_at == Some(turn.now) {
+            return Some(Moment::Calm);
+        }
+        turn.has_passed(since, turn.rules.drain_timeout)
+            .then_some(Moment::Forced)
+    }
+
+    /// When the connections must be looked at next.
+    pub fn deadline(&self, rules: &Lifecycle) -> Option<Instant> {
+        let forced = self
+            .due_since
+            .zip(rules.drain_timeout)
+            .map(|(since, timeout)| since + timeout);
+        earliest([self.look_at, forced])
+    }
+
+    /// How long arrivals may go unread without the limit being overshot.
+    pub fn batch(&self, now: Instant, rules: &Lifecycle) -> Duration {
+        match self.remaining(rules) {
+            _ if self.due_since.is_some_and(|since| now - since >= EAGER) => LONGEST_BATCH,
+            None => LONGEST_BATCH,
+            Some(..=LIVE) => Duration::ZERO,
+            Some(remaining) => {
+                let remaining = u32::try_from(remaining - LIVE).unwrap_or(u32::MAX);
+                (SHORTEST_CONNECTION * remaining).min(LONGEST_BATCH)
+            }
+        }
+    }
+
+    fn remaining(&self, rules: &Lifecycle) -> Option<u64> {
+        Some(rules.max_requests?.get().saturating_sub(self.clients))
+    }
+}

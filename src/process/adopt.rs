@@ -1,0 +1,272 @@
+//! Bind adoption: when an app binds the port or path that zso holds for it, zso's listener
+//! takes the place of the app's own socket.
+//!
+//! Every other `bind` goes through. Two more calls are held back, because they would harm the
+//! listener that zso and the app now share: `listen`, which would shorten its queue, and the
+//! removal of its path.
+
+use std::ffi::c_long;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
+
+use nix::unistd::Pid;
+use procfs::process::{FDTarget, Process};
+use socket2::{Domain, Socket, Type};
+
+use super::caller::{Caller, SocketName};
+use super::inspect::{self, Protocol};
+use crate::config::Address;
+use crate::sys::process::{copy_descriptor, register_as};
+use crate::sys::seccomp::{Answer, Call, Calls, Filter};
+use crate::sys::socket::{inode, make_unreachable, set_nonblocking};
+
+/// How many calls are answered before the loop gets its turn.
+const BATCH: usize = 64;
+
+/// Newer architectures have only `unlinkat`.
+fn unlink_call() -> Option<c_long> {
+    "unlink"
+        .parse::<syscalls::Sysno>()
+        .ok()
+        .map(|call| call.id().into())
+}
+
+/// A listener that an instance may adopt.
+pub struct Offer<'a> {
+    pub socket: BorrowedFd<'a>,
+    pub address: Address,
+    /// The port that the app binds for it, if that is not the listener's own.
+    pub app_port: Option<u16>,
+}
+
+/// What a user should know about an app's `bind`.
+#[derive(Debug)]
+pub enum Finding {
+    /// The app asked for `asked` and got zso's listener on `got`.
+    Adopted {
+        asked: SocketName,
+        got: Address,
+    },
+    /// The app bound something that zso does not hold.
+    Elsewhere(SocketName),
+    /// The app bound zso's port a second time, and got a socket that nobody can reach.
+    Decoy(SocketAddr),
+    Failed(io::Error),
+}
+
+struct Adoption {
+    offer: usize,
+    asked: SocketName,
+    thread: Pid,
+    fd: RawFd,
+}
+
+pub struct Adopter {
+    calls: Calls,
+    /// The latest for each offer.
+    adoptions: Vec<Adoption>,
+}
+
+impl Adopter {
+    pub fn filter(offers: &[Offer<'_>]) -> Filter {
+        let mut calls = vec![libc::SYS_bind, libc::SYS_listen];
+        if offers
+            .iter()
+            .any(|offer| matches!(offer.address, Address::Unix(_)))
+        {
+            calls.extend([libc::SYS_unlinkat].into_iter().chain(unlink_call()));
+        }
+        Filter::notifying(&calls)
+    }
+
+    pub fn new(notifier: OwnedFd) -> Adopter {
+        Adopter {
+            calls: Calls(notifier),
+            adoptions: Vec::new(),
+        }
+    }
+
+    /// Answers the calls that wait. Returns whether there may be more.
+    pub fn serve(&mut self, offers: &[Offer<'_>], findings: &mut Vec<Finding>) -> bool {
+        for _ in 0..BATCH {
+            let Some(call) = self.calls.next() else {
+                return false;
+            };
+            let (caller, [first, second, ..]) = (Caller(call.thread), call.args);
+            let held_back = match call.number {
+                libc::SYS_bind => self.bind(&call, offers, findings).unwrap_or_else(|error| {
+                    findings.extend(
+                        self.calls
+                            .is_waiting(&call)
+                            .then_some(Finding::Failed(error)),
+                    );
+                    false
+                }),
+                libc::SYS_listen => inspect::socket_inode(call.thread, first as RawFd)
+                    .is_some_and(|socket| offers.iter().any(|offer| inode(offer.socket) == socket)),
+                libc::SYS_unlinkat => is_offered(caller, first as RawFd, second, offers),
+                _ => is_offered(caller, libc::AT_FDCWD, first, offers),
+            };
+            self.calls.answer(
+                &call,
+                if held_back {
+                    Answer::Succeed
+                } else {
+                    Answer::Proceed
+                },
+            );
+        }
+        true
+    }
+
+    /// Returns whether the caller's socket was replaced.
+    fn bind(
+        &mut self,
+        call: &Call,
+        offers: &[Offer<'_>],
+        findings: &mut Vec<Finding>,
+    ) -> io::Result<bool> {
+        let (caller, fd) = (Caller(call.thread), call.args[0] as RawFd);
+        let Some(asked) = caller.socket_name(call.args[1], call.args[2])? else {
+            return Ok(false);
+        };
+        let matching: Vec<usize> = match &asked {
+            SocketName::Inet(asked) if asked.port() == 0 => return Ok(false),
+            SocketName::Inet(_)
+                if inspect::socket_protocol(call.thread, fd) != Some(Protocol::Tcp) =>
+            {
+                return Ok(false);
+            }
+            SocketName::Inet(asked) => on_port(*asked, offers),
+            SocketName::Unix(path) => at_path(caller, libc::AT_FDCWD, path, offers)
+                .into_iter()
+                .collect(),
+        };
+        if matching.is_empty() {
+            findings.push(Finding::Elsewhere(asked));
+            return Ok(false);
+        }
+
+        let adoption = |offer: usize| {
+            self.adoptions
+                .iter()
+                .find(|adoption| adoption.offer == offer)
+        };
+        let same = |&offer: &usize| adoption(offer).is_some_and(|adoption| adoption.asked == asked);
+        // An app that has closed the listener was only checking that the port is free.
+        let free = |&offer: &usize| {
+            adoption(offer).is_none_or(|earlier| {
+                inspect::socket_inode(earlier.thread, earlier.fd)
+                    != Some(inode(offers[offer].socket))
+            })
+        };
+        let mut candidates = matching.iter().copied();
+        let chosen = candidates
+            .clone()
+            .find(same)
+            .or_else(|| candidates.find(free));
+        match (chosen, &asked) {
+            // Letting it through would open an address that the user did not ask for.
+            (None, &SocketName::Inet(asked)) => {
+                self.replace(call, fd, decoy()?.as_fd(), findings)?;
+                findings.push(Finding::Decoy(asked));
+            }
+            (chosen, _) => {
+                let offer = chosen.unwrap_or(matching[0]);
+                self.replace(call, fd, offers[offer].socket, findings)?;
+                findings.push(Finding::Adopted {
+                    asked: asked.clone(),
+                    got: offers[offer].address.clone(),
+                });
+                self.adoptions.retain(|adoption| adoption.offer != offer);
+                self.adoptions.push(Adoption {
+                    offer,
+                    asked,
+                    thread: call.thread,
+                    fd,
+                });
+            }
+        }
+        Ok(true)
+    }
+
+    /// Puts `socket` in place of the caller's `fd`, with its flags and its place in any epoll.
+    fn replace(
+        &self,
+        call: &Call,
+        fd: RawFd,
+        socket: BorrowedFd<'_>,
+        findings: &mut Vec<Finding>,
+    ) -> io::Result<()> {
+        let flags = inspect::descriptor_flags(call.thread, fd).ok_or(io::ErrorKind::NotFound)?;
+        let registrations: Vec<_> = inspect::descriptors(call.thread)
+            .filter(
+                |(_, target)| matches!(target, FDTarget::AnonInode(kind) if kind == "[eventpoll]"),
+            )
+            .filter_map(|(epoll, _)| Some((epoll, inspect::registration(call.thread, epoll, fd)?)))
+            .collect();
+        // This fails if the caller has gone, so what /proc said above was about the caller.
+        self.calls
+            .replace(call, fd, socket, flags & libc::O_CLOEXEC != 0)?;
+        set_nonblocking(socket, flags & libc::O_NONBLOCK != 0)?;
+        for (epoll, event) in registrations {
+            let carry = || {
+                let status = Process::new(call.thread.as_raw()).and_then(|thread| thread.status());
+                let process = Pid::from_raw(status.map_err(io::Error::other)?.tgid);
+                register_as(copy_descriptor(process, epoll)?.as_fd(), socket, fd, event)
+            };
+            // The listener is still registered if the app adopted it under this number before.
+            let failure = carry()
+                .err()
+                .filter(|error| error.kind() != io::ErrorKind::AlreadyExists);
+            findings.extend(failure.map(Finding::Failed));
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Adopter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.calls.0.as_fd()
+    }
+}
+
+/// The offers that stand for the port of `asked`, the closest to it first.
+fn on_port(asked: SocketAddr, offers: &[Offer<'_>]) -> Vec<usize> {
+    let mut matching: Vec<_> = (offers.iter().enumerate())
+        .filter_map(|(index, offer)| {
+            let Address::Tcp(address) = offer.address else {
+                return None;
+            };
+            let distance = (
+                offer.app_port.unwrap_or(address.port()) != asked.port(),
+                address.ip() != asked.ip().to_canonical(),
+                address.is_ipv4() != asked.is_ipv4(),
+            );
+            (!distance.0 || address.port() == asked.port()).then_some((distance, index))
+        })
+        .collect();
+    matching.sort_unstable();
+    matching.into_iter().map(|(_, index)| index).collect()
+}
+
+fn at_path(caller: Caller, dir: RawFd, given: &Path, offers: &[Offer<'_>]) -> Option<usize> {
+    offers.iter().position(
+        |offer| matches!(&offer.address, Address::Unix(ours) if caller.means(dir, given, ours)),
+    )
+}
+
+fn is_offered(caller: Caller, dir: RawFd, path: u64, offers: &[Offer<'_>]) -> bool {
+    caller
+        .path(path)
+        .is_some_and(|path| at_path(caller, dir, &path, offers).is_some())
+}
+
+fn decoy() -> io::Result<Socket> {
+    let decoy = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    decoy.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+    make_unreachable(decoy.as_fd())?;
+    Ok(decoy)
+}

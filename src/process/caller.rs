@@ -1,0 +1,84 @@
+//! Reads the arguments of a system call that an app is waiting in.
+
+use std::ffi::{CStr, OsStr};
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::unistd::Pid;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SocketName {
+    Inet(SocketAddr),
+    /// As the caller gave it, so it may be relative.
+    Unix(PathBuf),
+}
+
+/// The thread that makes the call.
+#[derive(Clone, Copy)]
+pub struct Caller(pub Pid);
+
+impl Caller {
+    /// Up to `length` bytes of its memory. Fails only if zso may not look at all: a bad
+    /// pointer gives no bytes, and is the kernel's to refuse.
+    fn read(self, pointer: u64, length: usize) -> io::Result<Vec<u8>> {
+        let memory = File::open(format!("/proc/{}/mem", self.0))?;
+        let mut bytes = vec![0; length];
+        let read = memory.read_at(&mut bytes, pointer).unwrap_or(0);
+        bytes.truncate(read);
+        Ok(bytes)
+    }
+
+    pub fn socket_name(self, pointer: u64, length: u64) -> io::Result<Option<SocketName>> {
+        let length = (length as libc::socklen_t as usize).min(size_of::<libc::sockaddr_storage>());
+        Ok(parse_socket_name(&self.read(pointer, length)?))
+    }
+
+    pub fn path(self, pointer: u64) -> Option<PathBuf> {
+        let bytes = self.read(pointer, libc::PATH_MAX as usize).ok()?;
+        Some(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()).into())
+    }
+
+    /// Whether `given`, seen from the caller's descriptor `dir`, is the same folder entry as `ours`.
+    pub fn means(self, dir: RawFd, given: &Path, ours: &Path) -> bool {
+        let base = match dir {
+            _ if given.is_absolute() => format!("/proc/{}/root", self.0),
+            libc::AT_FDCWD => format!("/proc/{}/cwd", self.0),
+            dir => format!("/proc/{}/fd/{dir}", self.0),
+        };
+        let folder = |path: &Path| {
+            let folder = fs::metadata(path.parent()?).ok()?;
+            Some((folder.dev(), folder.ino()))
+        };
+        let given = Path::new(&base).join(given.strip_prefix("/").unwrap_or(given));
+        given.file_name() == ours.file_name()
+            && folder(ours).is_some_and(|ours| folder(&given) == Some(ours))
+    }
+}
+
+fn parse_socket_name(bytes: &[u8]) -> Option<SocketName> {
+    let (family, rest) = bytes.split_first_chunk()?;
+    let inet = |ip| {
+        Some(SocketName::Inet(SocketAddr::new(
+            ip,
+            u16::from_be_bytes(*rest.first_chunk()?),
+        )))
+    };
+    match libc::sa_family_t::from_ne_bytes(*family).into() {
+        libc::AF_INET => inet(Ipv4Addr::from(*rest.get(2..)?.first_chunk::<4>()?).into()),
+        libc::AF_INET6 => inet(Ipv6Addr::from(*rest.get(6..)?.first_chunk::<16>()?).into()),
+        libc::AF_UNIX => {
+            // A name that starts with a NUL is abstract, and no path.
+            let path = rest
+                .split(|&byte| byte == 0)
+                .next()
+                .filter(|path| !path.is_empty())?;
+            Some(SocketName::Unix(OsStr::from_bytes(path).into()))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,129 @@
+//! What /proc says about one process. A process may end at any moment, so having no answer
+//! is never an error.
+
+use std::fs;
+use std::os::fd::RawFd;
+
+use nix::unistd::Pid;
+use procfs::process::{FDTarget, LimitValue, Process, Stat};
+
+pub fn stat(pid: Pid) -> Option<Stat> {
+    process(pid)?.stat().ok()
+}
+
+fn process(pid: Pid) -> Option<Process> {
+    Process::new(pid.as_raw()).ok()
+}
+
+/// Whether this kernel lists each thread's children, which `children` relies on.
+pub fn lists_children() -> bool {
+    fs::exists("/proc/thread-self/children").unwrap_or(false)
+}
+
+pub fn children(pid: Pid) -> Vec<Pid> {
+    let tasks = process(pid).and_then(|process| process.tasks().ok());
+    let children = tasks
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|task| task.children().ok());
+    children
+        .flatten()
+        .map(|child| Pid::from_raw(child as i32))
+        .collect()
+}
+
+/// Whether no thread of the process can run.
+pub fn is_stopped(pid: Pid) -> bool {
+    let tasks = process(pid).and_then(|process| process.tasks().ok());
+    let mut states = tasks
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|task| task.stat().ok());
+    states.all(|stat| matches!(stat.state, 'T' | 't' | 'Z' | 'X'))
+}
+
+/// The soft `RLIMIT_LOCKS`. Unlike `prlimit`, /proc tells it for any user's process.
+pub fn locks_limit(pid: Pid) -> Option<u64> {
+    match process(pid)?.limits().ok()?.max_file_locks.soft_limit {
+        LimitValue::Value(limit) => Some(limit),
+        LimitValue::Unlimited => None,
+    }
+}
+
+/// The proportional set size, in bytes.
+pub fn memory(pid: Pid) -> Option<u64> {
+    let rollup = process(pid)?.smaps_rollup().ok()?;
+    rollup
+        .memory_map_rollup
+        .iter()
+        .next()?
+        .extension
+        .map
+        .get("Pss")
+        .copied()
+}
+
+pub fn descriptors(pid: Pid) -> impl Iterator<Item = (RawFd, FDTarget)> {
+    let fds = process(pid).and_then(|process| process.fd().ok());
+    fds.into_iter()
+        .flatten()
+        .flatten()
+        .map(|info| (info.fd, info.target))
+}
+
+pub fn socket_inode(pid: Pid, fd: RawFd) -> Option<u64> {
+    match fs::read_link(format!("/proc/{pid}/fd/{fd}"))
+        .ok()?
+        .to_str()?
+        .parse()
+    {
+        Ok(FDTarget::Socket(inode)) => Some(inode),
+        _ => None,
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Unix,
+}
+
+pub fn socket_protocol(pid: Pid, fd: RawFd) -> Option<Protocol> {
+    let name = xattr::get_deref(format!("/proc/{pid}/fd/{fd}"), "system.sockprotoname").ok()??;
+    match name.strip_suffix(b"\0").unwrap_or(&name) {
+        // Go listens with MPTCP where it can, and falls back to TCP by itself.
+        b"TCP" | b"TCPv6" | b"MPTCP" | b"MPTCPv6" => Some(Protocol::Tcp),
+        b"UDP" | b"UDPv6" => Some(Protocol::Udp),
+        b"UNIX" | b"UNIX-STREAM" => Some(Protocol::Unix),
+        _ => None,
+    }
+}
+
+fn fdinfo(pid: Pid, fd: RawFd) -> Option<String> {
+    fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).ok()
+}
+
+/// The descriptor's `O_*` flags, `O_CLOEXEC` among them.
+pub fn descriptor_flags(pid: Pid, fd: RawFd) -> Option<i32> {
+    i32::from_str_radix(field(&fdinfo(pid, fd)?, "flags:")?, 8).ok()
+}
+
+/// How the process's descriptor `fd` is registered with its descriptor `epoll`.
+pub fn registration(pid: Pid, epoll: RawFd, fd: RawFd) -> Option<libc::epoll_event> {
+    let (info, fd) = (fdinfo(pid, epoll)?, fd.to_string());
+    let line = info.lines().find(|line| field(line, "tfd:") == Some(&fd))?;
+    let hex = |name| u64::from_str_radix(field(line, name)?, 16).ok();
+    Some(libc::epoll_event {
+        events: hex("events:")? as u32,
+        u64: hex("data:")?,
+    })
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.split_whitespace()
+        .skip_while(|&word| word != name)
+        .nth(1)
+}

@@ -1,0 +1,111 @@
+//! The processes of one instance, and the order in which they are signalled.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::time::{ClockId, clock_gettime};
+use nix::unistd::Pid;
+use procfs::process::{FDTarget, StatFlags};
+use socket2::Socket;
+
+use super::inspect::{self, Protocol};
+use crate::sys::process::copy_descriptor;
+
+/// How long after its fork a worker may still run its parent's signal handlers.
+const BOOT_TIME: Duration = Duration::from_secs(2);
+
+/// Parents come before their children.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Tree(Vec<Pid>);
+
+impl Tree {
+    pub(super) fn below(roots: &[Pid]) -> Tree {
+        let mut pids = roots.to_vec();
+        let mut next = 0;
+        while let Some(&parent) = pids.get(next) {
+            pids.extend(inspect::children(parent));
+            next += 1;
+        }
+        Tree(pids)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        for &pid in &self.0 {
+            // It may have ended since it was listed.
+            let _ = kill(pid, signal);
+        }
+    }
+
+    /// Parents first, so that none sees a child stop and acts on it.
+    pub fn suspend(&self) {
+        self.signal(Signal::SIGSTOP);
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        // One that zso may not signal, such as a setuid helper, cannot be waited for.
+        self.0
+            .iter()
+            .all(|&pid| inspect::is_stopped(pid) || kill(pid, None).is_err())
+    }
+
+    /// Children first: `runuser` stops itself again if it finds its child stopped.
+    pub fn resume(&self) {
+        for &pid in self.0.iter().rev() {
+            let _ = kill(pid, Signal::SIGCONT);
+        }
+    }
+
+    /// The workers that are so young that they may miss a signal. Only one that was forked
+    /// and has not called `execve` has handlers that are not its own.
+    pub fn booting(&self) -> Tree {
+        let now = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(Duration::ZERO, Duration::from);
+        let is_booting = |pid: &Pid| {
+            inspect::stat(*pid).is_some_and(|stat| {
+                let born =
+                    Duration::from_millis(stat.starttime * 1000 / procfs::ticks_per_second());
+                stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0 && now < born + BOOT_TIME
+            })
+        };
+        Tree(self.0.iter().skip(1).copied().filter(is_booting).collect())
+    }
+
+    /// The processes that are, or are not, in `other` too.
+    pub fn split(&self, other: &Tree) -> (Tree, Tree) {
+        let (shared, own) = self.0.iter().partition(|pid| other.0.contains(pid));
+        (Tree(shared), Tree(own))
+    }
+
+    pub fn extend(&mut self, other: Tree) {
+        self.0.extend(other.0);
+    }
+
+    /// The proportional set size of all together, in bytes.
+    pub fn memory(&self) -> u64 {
+        self.0.iter().copied().filter_map(inspect::memory).sum()
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = HeldSocket> {
+        self.0.iter().flat_map(|&pid| {
+            inspect::descriptors(pid).filter_map(move |(fd, target)| match target {
+                FDTarget::Socket(inode) => Some(HeldSocket { pid, fd, inode }),
+                _ => None,
+            })
+        })
+    }
+}
+
+pub struct HeldSocket {
+    pid: Pid,
+    fd: RawFd,
+    pub inode: u64,
+}
+
+impl HeldSocket {
+    /// A copy of it, if it is a Unix socket.
+    pub fn copy_if_unix(&self) -> Option<Socket> {
+        inspect::socket_protocol(self.pid, self.fd)
+            .filter(|&protocol| protocol == Protocol::Unix)?;
+        copy_descriptor(self.pid, self.fd).ok().map(Socket::from)
+    }
+}

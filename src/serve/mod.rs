@@ -1,0 +1,18 @@
+//! The little that zso says on a connection itself. Nothing here blocks: each type does what
+//! it can with its sockets, and is called again when one of them is ready.
+
+mod fallback;
+mod relay;
+
+pub use fallback::Refusal;
+pub use relay::Relay;
+
+/// What a connection needs after its turn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Next {
+    /// One of its sockets to become ready.
+    Wait,
+    /// Another turn, after the others have had theirs.
+    Again,
+    Close,
+}

@@ -1,0 +1,154 @@
+//! Reads the signals that count connections, in batches that are as long as the policy allows.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use mio::Interest;
+
+use super::Supervisor;
+use super::reactor::{AppId, Reactor, Source};
+use crate::policy::Event;
+use crate::protocol::Lane;
+use crate::sys::signals::{IoSignal, IoSignals};
+
+pub struct Arrivals {
+    signals: IoSignals,
+    /// The app that each descriptor belongs to, or last belonged to.
+    owners: Vec<Option<u32>>,
+    /// Apps with clients that their policy has not heard of.
+    unreported: Vec<AppId>,
+    /// A timer, and not each signal, wakes the loop.
+    batching: bool,
+}
+
+impl Arrivals {
+    pub fn open(reactor: &Reactor) -> io::Result<Arrivals> {
+        let signals = IoSignals::open()?;
+        reactor.watch(&signals, Source::Arrivals, Interest::READABLE)?;
+        Ok(Arrivals {
+            signals,
+            owners: Vec::new(),
+            unreported: Vec::new(),
+            batching: false,
+        })
+    }
+
+    /// Returns whether this is the first listener with its number.
+    pub fn route(&mut self, socket: BorrowedFd<'_>, id: AppId) -> bool {
+        let fd = socket.as_raw_fd() as usize;
+        self.owners.resize(self.owners.len().max(fd + 1), None);
+        self.owners[fd].replace(id as u32).is_none()
+    }
+}
+
+impl Supervisor {
+    /// Brings the tallies up to date. Returns whether there was any signal.
+    pub(super) fn collect_arrivals(&mut self) -> bool {
+        let Arrivals {
+            signals,
+            owners,
+            unreported,
+            ..
+        } = &mut self.arrivals;
+        let mut any = false;
+        signals.read(|signal| {
+            any = true;
+            let IoSignal::Arrival(fd) = signal else {
+                let listeners = self
+                    .apps
+                    .iter_mut()
+                    .flat_map(|(_, entry)| &mut entry.listeners);
+                return listeners
+                    .flat_map(|listener| &mut listener.tallies.0)
+                    .for_each(|tally| tally.go_blind());
+            };
+            let Some(id) = owners
+                .get(fd as usize)
+                .copied()
+                .flatten()
+                .map(|id| id as AppId)
+            else {
+                return;
+            };
+            for listener in self
+                .apps
+                .get_mut(id)
+                .into_iter()
+                .flat_map(|entry| &mut entry.listeners)
+            {
+                let is_it = |&lane: &Lane| {
+                    listener
+                        .socket(lane)
+                        .is_some_and(|socket| socket.as_raw_fd() == fd)
+                };
+                if let Some(lane) = Lane::BOTH.into_iter().find(is_it) {
+                    listener.tallies[lane].arrive();
+                }
+            }
+            if unreported.last() != Some(&id) {
+                unreported.push(id);
+            }
+        });
+        any
+    }
+
+    pub(super) fn take_arrivals(&mut self, id: AppId) -> Vec<Event> {
+        let Some(entry) = self.apps.get_mut(id) else {
+            return Vec::new();
+        };
+        let arrived = |lane| {
+            let clients = entry
+                .listeners
+                .iter_mut()
+                .map(|listener| listener.tallies[lane].take_clients())
+                .sum();
+            entry.connections = entry.connections.wrapping_add(u64::from(clients));
+            (clients > 0).then_some(Event::Arrived { lane, clients })
+        };
+        Lane::BOTH.into_iter().filter_map(arrived).collect()
+    }
+
+    pub(super) fn report_arrivals(&mut self) {
+        while let Some(id) = self.arrivals.unreported.pop() {
+            for event in self.take_arrivals(id) {
+                self.feed(id, event);
+            }
+        }
+    }
+
+    pub(super) fn on_arrivals(&mut self) {
+        let any = self.collect_arrivals();
+        self.report_arrivals();
+        let now = Instant::now();
+        let awake = self.awake.iter().map(|&id| &self.apps[id]);
+        let batch = awake
+            .filter_map(|entry| entry.policy.batch(now, &entry.app.settings.lifecycle))
+            .min();
+        let mut batch = batch.filter(|batch| any && !batch.is_zero());
+        let Arrivals {
+            signals, batching, ..
+        } = &mut self.arrivals;
+        if batch.is_some() && !*batching {
+            self.reactor.unwatch(&*signals);
+        } else if batch.is_none()
+            && *batching
+            && self
+                .reactor
+                .watch(&*signals, Source::Arrivals, Interest::READABLE)
+                .is_err()
+        {
+            batch = Some(Duration::from_millis(1));
+        }
+        *batching = batch.is_some();
+        self.reactor
+            .set_timer(Source::Arrivals, batch.map(|batch| now + batch));
+    }
+
+    /// A new instance may allow a shorter batch than the one that is under way.
+    pub(super) fn end_batch(&mut self) {
+        if self.arrivals.batching {
+            self.reactor.set_timer(Source::Arrivals, Instant::now());
+        }
+    }
+}

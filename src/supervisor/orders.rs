@@ -1,0 +1,254 @@
+//! Carries out what a command asks, and answers it when that has happened.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use super::Supervisor;
+use super::control::Stage;
+use super::reactor::{AppId, Source};
+use super::status::StatusJob;
+use super::tell::count;
+use crate::config::nearest;
+use crate::policy::{Event, Haste};
+use crate::protocol::{AppState, Lane, Order, Reply, Request};
+
+const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
+/// How many apps a report of progress names.
+const PROGRESS_LINES: usize = 5;
+
+/// A command that waits for one app.
+pub struct Waiter {
+    pub caller: usize,
+    id: AppId,
+    goal: Goal,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    /// That the start with this number, or a later one, is ready or has failed.
+    Start(u64),
+    /// That the instance with this number has ended.
+    End(u64),
+}
+
+impl Supervisor {
+    pub(super) fn obey(&mut self, caller: usize, request: Request) {
+        match request {
+            Request::Status { apps, details } => {
+                if let Some(ids) = self.find(caller, &apps) {
+                    self.control.callers[caller].stage =
+                        Stage::Status(StatusJob::new(ids, details));
+                }
+            }
+            Request::Shutdown { now } => {
+                self.control.callers[caller].stage = Stage::Shutdown;
+                self.retire(if now { Haste::Now } else { Haste::Drain });
+            }
+            Request::Order { .. } if self.retiring.is_some() => {
+                self.reply(caller, &Reply::Refused("zso is stopping".to_owned()));
+            }
+            Request::Order { order, apps } => {
+                let Some(ids) = self.find(caller, &apps) else {
+                    return;
+                };
+                self.control.callers[caller].stage = Stage::Waiting(ids.len());
+                ids.into_iter().for_each(|id| self.order(caller, id, order));
+            }
+        }
+        if self.is_awaited() && !self.reactor.has_timer(Source::Progress) {
+            self.reactor.set_timer_in(Source::Progress, PROGRESS_PERIOD);
+        }
+    }
+
+    /// The named apps, or all for no name. Tells the caller of a name that is not known.
+    fn find(&mut self, caller: usize, names: &[String]) -> Option<Vec<AppId>> {
+        if names.is_empty() {
+            return Some(self.ids());
+        }
+        let known: HashMap<&str, AppId> = self
+            .apps
+            .iter()
+            .map(|(id, entry)| (&*entry.app.name, id))
+            .collect();
+        let Some(name) = names.iter().find(|name| !known.contains_key(name.as_str())) else {
+            let mut seen = BTreeSet::new();
+            return Some(
+                names
+                    .iter()
+                    .map(|name| known[name.as_str()])
+                    .filter(|&id| seen.insert(id))
+                    .collect(),
+            );
+        };
+        let nearest =
+            nearest(name, self.apps.iter().map(|(_, entry)| &*entry.app.name)).map(str::to_owned);
+        self.reply(
+            caller,
+            &Reply::UnknownApp {
+                name: name.clone(),
+                nearest,
+            },
+        );
+        None
+    }
+
+    fn order(&mut self, caller: usize, id: AppId, order: Order) {
+        let entry = &mut self.apps[id];
+        let (state, in_service) = (entry.policy.state(), entry.policy.is_in_service());
+        let current = entry.all_runs().map(|run| run.number).max();
+        let goal = match (order, state) {
+            (Order::Wake, _) if !in_service => {
+                let error = format!(
+                    "is out of service; `zso start {}` puts it back",
+                    entry.app.name
+                );
+                return self.answer(caller, id, Err(error));
+            }
+            (Order::Start, _)
+            | (Order::Wake, AppState::Running)
+            | (Order::Restart, AppState::Asleep) => None,
+            (Order::Restart, _) if !in_service => None,
+            (Order::Wake, AppState::Starting) => current.map(Goal::Start),
+            (Order::Wake | Order::Restart, _) => Some(Goal::Start(entry.starts + 1)),
+            (Order::Stop { .. } | Order::Sleep, _) => current.map(Goal::End),
+        };
+        match order {
+            Order::Restart => entry.trouble = None,
+            Order::Stop { .. } => {
+                self.cancel_starts(Some(id), "was taken out of service before it was ready")
+            }
+            Order::Sleep => self.cancel_starts(Some(id), "was put to sleep before it was ready"),
+            Order::Start | Order::Wake => {}
+        }
+        match order {
+            Order::Stop { .. } if in_service => {
+                self.note(id, log::Level::Info, format_args!("taken out of service"))
+            }
+            Order::Start if !in_service => {
+                self.note(id, log::Level::Info, format_args!("back in service"))
+            }
+            Order::Stop { .. } | Order::Start | Order::Wake | Order::Sleep | Order::Restart => {}
+        }
+        self.waiters
+            .extend(goal.map(|goal| Waiter { caller, id, goal }));
+        self.feed(id, Event::Order(order));
+        if goal.is_none() {
+            let pid = self
+                .pid(id)
+                .map_or(String::new(), |pid| format!(" (pid {pid})"));
+            self.answer(
+                caller,
+                id,
+                Ok(format!("{}{pid}", self.apps[id].policy.state())),
+            );
+        }
+    }
+
+    fn answer(&mut self, caller: usize, id: AppId, result: Result<String, String>) {
+        let app = self.apps[id].app.name.to_string();
+        self.reply(
+            caller,
+            &match result {
+                Ok(outcome) => Reply::Done { app, outcome },
+                Err(error) => Reply::Failed { app, error },
+            },
+        );
+        if let Some(Stage::Waiting(left)) = self
+            .control
+            .callers
+            .get_mut(caller)
+            .map(|caller| &mut caller.stage)
+        {
+            *left -= 1;
+            if *left == 0 {
+                self.reply(caller, &Reply::End);
+            }
+        }
+    }
+
+    fn settle(&mut self, reached: impl Fn(&Waiter) -> bool, result: &Result<String, String>) {
+        for waiter in self
+            .waiters
+            .extract_if(.., |waiter| reached(waiter))
+            .collect::<Vec<_>>()
+        {
+            self.answer(waiter.caller, waiter.id, result.clone());
+        }
+    }
+
+    pub(super) fn settle_start(&mut self, id: AppId, lane: Lane, result: Result<String, String>) {
+        let Some(number) = self.apps[id].runs[lane].as_ref().map(|run| run.number) else {
+            return;
+        };
+        self.settle(
+            |waiter| {
+                waiter.id == id && matches!(waiter.goal, Goal::Start(first) if first <= number)
+            },
+            &result,
+        );
+    }
+
+    pub(super) fn settle_end(&mut self, id: AppId, number: u64) {
+        let state = if self.apps[id].policy.is_in_service() {
+            AppState::Asleep
+        } else {
+            AppState::Stopped
+        };
+        self.settle(
+            |waiter| waiter.id == id && waiter.goal == Goal::End(number),
+            &Ok(state.to_string()),
+        );
+    }
+
+    /// Tells those who wait for a start, of one app or of any, that it will not come.
+    pub(super) fn cancel_starts(&mut self, id: Option<AppId>, why: &str) {
+        let waits = |waiter: &Waiter| {
+            id.is_none_or(|id| waiter.id == id) && matches!(waiter.goal, Goal::Start(_))
+        };
+        self.settle(waits, &Err(why.to_owned()));
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.control
+            .callers
+            .iter()
+            .any(|(_, caller)| matches!(caller.stage, Stage::Waiting(_) | Stage::Shutdown))
+    }
+
+    /// Tells each caller that is kept waiting what for, when that has changed.
+    pub(super) fn on_progress(&mut self) {
+        for index in self
+            .control
+            .callers
+            .iter()
+            .map(|(index, _)| index)
+            .collect::<Vec<_>>()
+        {
+            let ids: Vec<AppId> = match self.control.callers[index].stage {
+                Stage::Shutdown => self.awake.iter().copied().collect(),
+                Stage::Waiting(_) => self
+                    .waiters
+                    .iter()
+                    .filter(|w| w.caller == index)
+                    .map(|w| w.id)
+                    .collect(),
+                Stage::Reading { .. } | Stage::Status(_) | Stage::Closing { .. } => continue,
+            };
+            let mut lines: Vec<String> = ids
+                .iter()
+                .take(PROGRESS_LINES)
+                .map(|&id| self.progress(id))
+                .collect();
+            if let Some(more @ 1..) = ids.len().checked_sub(PROGRESS_LINES) {
+                lines.push(format!("and {}", count(more as u64, "more app")));
+            }
+            let told = std::mem::replace(&mut self.control.callers[index].told, lines.clone());
+            for line in lines.into_iter().filter(|line| !told.contains(line)) {
+                self.reply(index, &Reply::Progress(line));
+            }
+        }
+        if self.is_awaited() {
+            self.reactor.set_timer_in(Source::Progress, PROGRESS_PERIOD);
+        }
+    }
+}

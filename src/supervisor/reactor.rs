@@ -1,0 +1,166 @@
+//! Waits for descriptors and for times. With no timer set it waits without a timeout.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Registry, Token};
+
+use crate::protocol::Lane;
+
+/// An index into the supervisor's apps.
+pub type AppId = usize;
+
+/// What has become ready or due. An index may have passed to another owner since the event
+/// was queued, so every handler copes with finding nothing to do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Source {
+    Signals,
+    Arrivals,
+    Control,
+    Progress,
+    Retirement,
+    Caller(usize),
+    Client(usize),
+    Policy(AppId),
+    Lane(AppId, Lane),
+    Output(AppId, Lane),
+    Calls(AppId, Lane),
+}
+
+const KIND_BITS: u32 = 4;
+
+impl From<Source> for Token {
+    fn from(source: Source) -> Token {
+        let on = |app: AppId, lane: Lane| app << 1 | lane as usize;
+        let (kind, index) = match source {
+            Source::Signals => (0, 0),
+            Source::Arrivals => (1, 0),
+            Source::Control => (2, 0),
+            Source::Caller(index) => (3, index),
+            Source::Client(index) => (4, index),
+            Source::Lane(app, lane) => (5, on(app, lane)),
+            Source::Output(app, lane) => (6, on(app, lane)),
+            Source::Calls(app, lane) => (7, on(app, lane)),
+            Source::Progress | Source::Retirement | Source::Policy(_) => {
+                unreachable!("{source:?} is a timer")
+            }
+        };
+        Token(index << KIND_BITS | kind)
+    }
+}
+
+impl From<Token> for Source {
+    fn from(Token(token): Token) -> Source {
+        let index = token >> KIND_BITS;
+        let (app, lane) = (index >> 1, Lane::BOTH[index & 1]);
+        match token & ((1 << KIND_BITS) - 1) {
+            0 => Source::Signals,
+            1 => Source::Arrivals,
+            2 => Source::Control,
+            3 => Source::Caller(index),
+            4 => Source::Client(index),
+            5 => Source::Lane(app, lane),
+            6 => Source::Output(app, lane),
+            7 => Source::Calls(app, lane),
+            kind => unreachable!("no source is of kind {kind}"),
+        }
+    }
+}
+
+pub struct Reactor {
+    poll: Poll,
+    events: Events,
+    timers: BTreeSet<(Instant, Source)>,
+    due: HashMap<Source, Instant>,
+}
+
+impl Reactor {
+    pub fn new() -> io::Result<Reactor> {
+        let (poll, events) = (Poll::new()?, Events::with_capacity(64));
+        Ok(Reactor {
+            poll,
+            events,
+            timers: BTreeSet::new(),
+            due: HashMap::new(),
+        })
+    }
+
+    pub fn registry(&self) -> &Registry {
+        self.poll.registry()
+    }
+
+    /// Reports each change to ready, and the present state once.
+    pub fn watch(&self, fd: impl AsFd, source: Source, interest: Interest) -> io::Result<()> {
+        self.registry().register(
+            &mut SourceFd(&fd.as_fd().as_raw_fd()),
+            source.into(),
+            interest,
+        )
+    }
+
+    /// As `watch`, for a descriptor that may be watched already.
+    pub fn rewatch(&self, fd: impl AsFd, source: Source, interest: Interest) -> io::Result<()> {
+        match self.registry().reregister(
+            &mut SourceFd(&fd.as_fd().as_raw_fd()),
+            source.into(),
+            interest,
+        ) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                self.watch(fd, source, interest)
+            }
+            result => result,
+        }
+    }
+
+    pub fn unwatch(&self, fd: impl AsFd) {
+        // It can only fail for a descriptor that is not watched.
+        let _ = self
+            .registry()
+            .deregister(&mut SourceFd(&fd.as_fd().as_raw_fd()));
+    }
+
+    /// Sets the source's one timer, or clears it.
+    pub fn set_timer(&mut self, source: Source, at: impl Into<Option<Instant>>) {
+        if let Some(old) = self.due.remove(&source) {
+            self.timers.remove(&(old, source));
+        }
+        if let Some(at) = at.into() {
+            self.due.insert(source, at);
+            self.timers.insert((at, source));
+        }
+    }
+
+    pub fn set_timer_in(&mut self, source: Source, delay: Duration) {
+        self.set_timer(source, Instant::now() + delay);
+    }
+
+    pub fn has_timer(&self, source: Source) -> bool {
+        self.due.contains_key(&source)
+    }
+
+    /// Waits, and appends what is ready and then what is due.
+    pub fn wait(&mut self, sources: &mut Vec<Source>) -> io::Result<()> {
+        let timeout = self
+            .timers
+            .first()
+            .map(|&(at, _)| at.saturating_duration_since(Instant::now()));
+        match self.poll.poll(&mut self.events, timeout) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
+            result => result?,
+        }
+        sources.extend(self.events.iter().map(|event| Source::from(event.token())));
+        let now = Instant::now();
+        // A few at a time, so that a client never waits behind hundreds of timers.
+        for _ in 0..8 {
+            let Some(&(_, source)) = self.timers.first().filter(|&&(at, _)| at <= now) else {
+                break;
+            };
+            self.set_timer(source, None);
+            sources.push(source);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! Reaping children, and reaching into their descriptors.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use syscalls::{Sysno, syscall};
+
+/// Reaps one child that has exited. nix's `waitpid` would lose one that a real-time signal killed.
+pub fn reap() -> Option<(Pid, ExitStatus)> {
+    let mut status = 0;
+    // SAFETY: the kernel writes one integer.
+    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
+}
+
+/// A copy of another process's descriptor.
+pub fn copy_descriptor(process: Pid, fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: neither call takes a pointer, and each returns a new descriptor.
+    unsafe {
+        let pidfd = OwnedFd::from_raw_fd(
+            syscall!(Sysno::pidfd_open, process.as_raw(), 0).map_err(os_error)? as RawFd,
+        );
+        let copy = syscall!(Sysno::pidfd_getfd, pidfd.as_raw_fd(), fd, 0).map_err(os_error)?;
+        Ok(OwnedFd::from_raw_fd(copy as RawFd))
+    }
+}
+
+fn os_error(errno: syscalls::Errno) -> io::Error {
+    io::Error::from_raw_os_error(errno.into_raw())
+}
+
+/// Adds `file` to another process's `epoll` as if that process had added it as descriptor `number`.
+///
+/// The kernel keys a registration by file and number, and takes the number from the caller's
+/// table. So the call is made by a short-lived thread with a table of its own.
+pub fn register_as(
+    epoll: BorrowedFd<'_>,
+    file: BorrowedFd<'_>,
+    number: RawFd,
+    mut event: libc::epoll_event,
+) -> io::Result<()> {
+    let (epoll, file) = (epoll.as_raw_fd(), file.as_raw_fd());
+    // SAFETY: after `unshare`, descriptors change in this thread alone, which uses no other.
+    let register = move || unsafe {
+        Errno::result(libc::unshare(libc::CLONE_FILES))?;
+        let epoll = Errno::result(libc::fcntl(epoll, libc::F_DUPFD, number + 1))?;
+        Errno::result(libc::dup2(file, number))?;
+        let added = Errno::result(libc::epoll_ctl(
+            epoll,
+            libc::EPOLL_CTL_ADD,
+            number,
+            &mut event,
+        ));
+        // The table would outlive `join` by a moment, and keep zso's descriptors open.
+        let _ = syscall!(Sysno::close_range, 0, u32::MAX, 0);
+        added
+    };
+    std::thread::Builder::new()
+        .spawn(register)?
+        .join()
+        .expect("it cannot panic")?;
+    Ok(())
+}
+
+/// Returns freed memory to the kernel.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no precondition.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
