@@ -186,7 +186,7 @@ impl Scanner<'_> {
         while let Some(&innermost) = open.last() {
             match (innermost, self.next().ok_or(Shape::Compound)?) {
                 ('(', ')') | ('{', '}') | ('`', '`') | ('"', '"') | ('\'', '\'') => {
-                    drop(open.pop())
+                    open.pop();
                 }
                 ('\'', _) => {}
                 (_, '\\') => drop(self.next()),

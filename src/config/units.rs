@@ -56,6 +56,14 @@ pub(super) fn duration(text: &str) -> Result<Duration, Fault> {
         Ok(0.0) => return Ok(Duration::ZERO),
         // Rounding must not make 0, which is "off", of a tiny number.
         Ok(seconds) => Duration::try_from_secs_f64(seconds.max(1e-6)).map_err(|_| too_long())?,
+        // No unit makes so many digits a valid duration, and they can overflow the parser.
+        Err(_)
+            if text
+                .split(|c: char| !c.is_ascii_digit())
+                .any(|digits| digits.len() > 18) =>
+        {
+            return Err(too_long());
+        }
         Err(_) => humantime::parse_duration(&text.to_lowercase())
             .map_err(|_| refuse(text, "is not a duration"))?,
     };

@@ -70,10 +70,18 @@ impl Tree {
         Tree(self.0.iter().skip(1).copied().filter(is_booting).collect())
     }
 
-    /// The processes that are, or are not, in `other` too.
-    pub fn split(&self, other: &Tree) -> (Tree, Tree) {
-        let (shared, own) = self.0.iter().partition(|pid| other.0.contains(pid));
-        (Tree(shared), Tree(own))
+    pub fn without(&self, other: &Tree) -> Tree {
+        Tree(
+            self.0
+                .iter()
+                .copied()
+                .filter(|pid| !other.0.contains(pid))
+                .collect(),
+        )
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn extend(&mut self, other: Tree) {

@@ -86,8 +86,8 @@ impl Supervisor {
                 let tree = self.tree(id, lane);
                 let entry = &mut self.apps[id];
                 let run = entry.runs[lane].as_mut()?;
-                let (_, fresh) = tree.split(&run.signalled);
-                run.booting.extend(fresh.booting());
+                let fresh = tree.without(&run.signalled);
+                run.was_booting |= !fresh.booting().is_empty();
                 fresh.signal(entry.app.settings.stop_signal);
                 fresh.resume();
                 run.signalled.extend(fresh);
@@ -95,8 +95,11 @@ impl Supervisor {
             Action::Remind(lane) => {
                 let tree = self.tree(id, lane);
                 let entry = &self.apps[id];
-                let (booting, _) = tree.split(&entry.runs[lane].as_ref()?.booting);
-                booting.signal(entry.app.settings.stop_signal);
+                // An app that was forking workers goes on for a moment, and its own signal to
+                // the last of them can be missed in the same way.
+                if entry.runs[lane].as_ref()?.was_booting {
+                    tree.booting().signal(entry.app.settings.stop_signal);
+                }
             }
             Action::Kill(lane) => self.tree(id, lane).signal(Signal::SIGKILL),
             Action::Tell(lane, notice) => self.tell(id, lane, notice),

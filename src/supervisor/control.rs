@@ -24,7 +24,6 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub struct Control {
     listener: UnixListener,
-    folder: Folder,
     pub callers: Slab<Caller>,
 }
 
@@ -58,15 +57,8 @@ impl Control {
         reactor.watch(&listener, Source::Control, Interest::READABLE)?;
         Ok(Control {
             listener,
-            folder: folder.clone(),
             callers: Slab::new(),
         })
-    }
-}
-
-impl Drop for Control {
-    fn drop(&mut self) {
-        let _ = self.folder.remove_control();
     }
 }
 

@@ -43,7 +43,8 @@ pub struct Run {
     pub adopted: bool,
     pub suspended: Tree,
     pub signalled: Tree,
-    pub booting: Tree,
+    /// It had workers that were still booting when it got the stop signal.
+    pub was_booting: bool,
     pub woken_by: Waker,
     pub other_ports: Vec<String>,
     /// What may explain a failure to start.

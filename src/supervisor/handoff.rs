@@ -45,7 +45,7 @@ impl Supervisor {
             adopted: false,
             suspended: Tree::default(),
             signalled: Tree::default(),
-            booting: Tree::default(),
+            was_booting: false,
             woken_by: queued
                 .iter()
                 .position(|&clients| clients > 0)

@@ -166,7 +166,6 @@ impl Supervisor {
                 self.report_arrivals();
             }
         }
-        log::info!("stopped");
         Ok(())
     }
 

@@ -45,11 +45,6 @@ impl Supervisor {
     }
 
     pub(super) fn announce(&self) {
-        log::info!(
-            "started (pid {}) with {}",
-            std::process::id(),
-            count(self.apps.len() as u64, "app")
-        );
         // A line for each of thousands would make as many files.
         for (id, entry) in self.apps.iter().filter(|_| self.apps.len() <= 20) {
             let addresses: Vec<_> = entry
