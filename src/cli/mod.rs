@@ -4,6 +4,7 @@
 mod check;
 mod client;
 mod error;
+mod init;
 mod launch;
 mod leftovers;
 mod logs;
@@ -24,6 +25,7 @@ use error::{Error, Result};
 
 const AFTER_HELP: &str = "\
 Examples:
+  zso init                                    write a zso.toml for the project here
   zso start                                   serve the apps of ./zso.toml
   zso run --listen 5000 -- node server.js     serve one app, with no file
 
@@ -95,6 +97,12 @@ enum Command {
 
     /// Check the file, and that its commands and directories exist; start nothing
     Check,
+
+    /// Write a zso.toml for the project in this directory
+    ///
+    /// Finds the command and its port from a Procfile, manage.py, config.ru, go.mod, Cargo.toml,
+    /// package.json or a jar. Never overwrites a file.
+    Init(init::Arguments),
 }
 
 #[derive(Debug, Args)]
@@ -116,6 +124,7 @@ impl Cli {
             Command::Sleep(Apps { apps }) => order::execute(file, Order::Sleep, apps),
             Command::Restart { apps } => order::execute(file, Order::Restart, apps),
             Command::Logs(arguments) => logs::execute(file, arguments),
+            Command::Init(arguments) => init::execute(file, arguments),
             Command::Check => check::execute(file),
         }
     }

@@ -14,7 +14,7 @@ use super::{Error, Result, output};
 use crate::config::{self, Config};
 use crate::state::{Folder, Lock, Source};
 
-const FILE_NAME: &str = "zso.toml";
+pub const FILE_NAME: &str = "zso.toml";
 const SYSTEM_FILE: &str = "/etc/zso/zso.toml";
 pub const NO_FILE: &str = "there is no zso.toml here, in a parent directory or in /etc/zso";
 
@@ -65,8 +65,8 @@ pub fn file(named: Option<&Path>) -> Result<Option<Folder>> {
 
 pub fn no_file() -> Error {
     Error::Usage(format!(
-        "{NO_FILE}\n  name a file with --config, or serve one app with \
-         `zso start --listen ADDR -- COMMAND`"
+        "{NO_FILE}\n  `zso init` writes one for the project in this directory\n  \
+         or name a file with --config, or serve one app with `zso start --listen ADDR -- COMMAND`"
     ))
 }
 

@@ -12,7 +12,7 @@ use super::error::{Error, Fault};
 
 pub(super) const MEGABYTE: usize = 1 << 20;
 
-pub(super) fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
+pub fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
     let bytes = read_bytes(path, limit).map_err(|fault| fault.in_file(path, &[]))?;
     match str::from_utf8(&bytes) {
         Ok(text) => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),

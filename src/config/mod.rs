@@ -26,6 +26,7 @@ pub use command::program_paths;
 pub use document::load;
 pub use env_file::read_env_file;
 pub use error::Error;
+pub use file::read_text;
 pub use flags::{Flags, from_flags};
 pub use spelling::nearest;
 pub use units::human;

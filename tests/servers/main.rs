@@ -9,5 +9,6 @@
 pub mod rig;
 
 mod floods;
+mod init;
 mod lifecycle;
 mod site;

@@ -9,6 +9,7 @@ mod failing;
 mod finding;
 mod handoff;
 mod idle;
+mod init;
 mod listening;
 mod logs;
 mod recycle;

@@ -1,0 +1,68 @@
+//! The text of a new zso.toml. What came from the project is a quoted value or stays on its
+//! comment's line.
+
+use super::port::Port;
+use super::project::Server;
+use crate::config::{Address, App};
+
+pub fn file(app: &App, listen: &str, server: &Server, port: &Port) -> String {
+    let is_bare = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+    let name = if app.name.bytes().all(is_bare) {
+        app.name.to_string()
+    } else {
+        quoted(&app.name)
+    };
+    let mut lines = vec![
+        comment("After an edit, `zso check` finds mistakes and `zso reload` applies it."),
+        format!("[apps.{name}]"),
+    ];
+    lines.extend(server.notes.iter().map(|note| comment(note)));
+    lines.push(format!("command = {}", quoted(&server.command)));
+    if let Some(file) = server.env_file {
+        lines.push(format!("envFile = {}", quoted(file)));
+    }
+    match listen.parse::<u16>() {
+        Ok(number) => lines.extend([
+            comment(&format!(
+                "For this machine alone; \"0.0.0.0:{number}\" opens it to others."
+            )),
+            format!("listen = {number}"),
+        ]),
+        Err(_) => lines.push(format!("listen = {}", quoted(listen))),
+    }
+    if let Address::Tcp(_) = app.listen[0].address {
+        lines.extend(app_port(port));
+    }
+    if server.compiles {
+        lines.push(comment("Time for the compiler."));
+        lines.push("startTimeout = \"10min\"".into());
+    }
+    lines.push(comment(
+        "Seconds without a connection until the app is stopped. The next client wakes it.",
+    ));
+    lines.push("idleTimeout = 300".into());
+    lines.join("\n") + "\n"
+}
+
+fn app_port(port: &Port) -> Vec<String> {
+    match port {
+        Port::Variable => Vec::new(),
+        Port::Fixed { number, source } => vec![
+            comment(&format!(
+                "The port that the app binds ({source}). It gets zso's socket in its place."
+            )),
+            format!("appPort = {number}"),
+        ],
+        Port::Unknown => vec![comment(
+            "If the app ignores $PORT and binds another port, set appPort to that one.",
+        )],
+    }
+}
+
+fn quoted(text: &str) -> String {
+    toml::Value::from(text).to_string()
+}
+
+fn comment(text: &str) -> String {
+    format!("# {}", text.replace(char::is_control, " "))
+}
