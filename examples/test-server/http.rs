@@ -5,6 +5,7 @@
 //! | `/hold`     | records `hold` and waits at the gate                     |
 //! | `/say/TEXT` | prints `out TEXT` to stdout and `err TEXT` to stderr     |
 //! | `/print/N`  | prints N kilobytes                                       |
+//! | `/notify/M` | sends M to NOTIFY_SOCKET, a line for each comma          |
 //! | `/crash`    | prints `last words`, with no newline, and dies by a KILL |
 
 use std::io::{self, BufRead, BufReader, Write};
@@ -15,7 +16,7 @@ use nix::sys::signal::{Signal, raise};
 use serde_json::json;
 use socket2::Socket;
 
-use crate::{Server, journal};
+use crate::{Server, journal, notify};
 
 /// Serves one connection to its end, and returns the number of answers.
 pub fn converse(server: &Server, listener: usize, mut client: &Socket) -> u64 {
@@ -23,6 +24,11 @@ pub fn converse(server: &Server, listener: usize, mut client: &Socket) -> u64 {
     let mut answers = 0;
     while let Some(request) = lines.next() {
         if !lines.any(|header| header.is_empty()) || server.lingering.load(Ordering::SeqCst) {
+            break;
+        }
+        if server.loading.load(Ordering::SeqCst) {
+            journal::record("too early");
+            let _ = client.write_all(b"HTTP/1.1 500 Loading\r\nContent-Length: 0\r\n\r\n");
             break;
         }
         act_on(request.split(' ').nth(1).unwrap_or_default());
@@ -52,6 +58,8 @@ fn act_on(path: &str) {
     } else if let Some(text) = path.strip_prefix("/say/") {
         println!("out {text}");
         eprintln!("err {text}");
+    } else if let Some(fields) = path.strip_prefix("/notify/") {
+        notify::send(fields);
     } else if let Some(kilobytes) = path.strip_prefix("/print/") {
         let kilobyte = format!("{}\n", "x".repeat(99)).repeat(10);
         for _ in 0..kilobytes.parse().expect("not a number") {

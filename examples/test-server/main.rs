@@ -5,7 +5,9 @@
 
 mod http;
 mod journal;
+mod notify;
 mod sockets;
+mod udp;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -64,6 +66,19 @@ struct Options {
     exit_after: Option<u64>,
     #[arg(long, value_enum, default_value_t = OnSignal::Exit)]
     on_signal: OnSignal,
+    /// Send this to NOTIFY_SOCKET at the start
+    #[arg(long)]
+    notify: Option<String>,
+    /// Send this to NOTIFY_SOCKET on a signal
+    #[arg(long)]
+    notify_on_signal: Option<String>,
+    /// Answer 500 until the gate opens; then print `now serving` and send READY=1
+    #[arg(long)]
+    loading: bool,
+    #[arg(long)]
+    udp: bool,
+    #[arg(long, hide = true)]
+    transfer_to: Option<std::net::SocketAddr>,
     /// Not used, but reported with the other arguments
     words: Vec<String>,
 }
@@ -84,10 +99,17 @@ struct Server {
     environment: BTreeMap<String, String>,
     listeners: Vec<Listener>,
     lingering: AtomicBool,
+    loading: AtomicBool,
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    if let Some(peer) = options.transfer_to {
+        return udp::transfer(peer);
+    }
+    if options.udp {
+        return udp::serve(&options);
+    }
     let environment = env::vars().collect();
     let listeners = sockets::open(&options)?;
     if options.daemonize {
@@ -97,12 +119,20 @@ fn main() -> Result<()> {
     let pid = process::id().to_string();
     let server = Arc::new(Server {
         instance: options.instance.clone().unwrap_or(pid),
+        loading: AtomicBool::new(options.loading),
         options,
         environment,
         listeners,
         lingering: AtomicBool::new(false),
     });
+    if let Some(fields) = &server.options.notify {
+        notify::send(fields);
+    }
     journal::record("start");
+    if server.options.loading {
+        let server = Arc::clone(&server);
+        thread::spawn(move || server.load());
+    }
 
     for _ in 0..server.options.workers {
         Command::new(env::current_exe()?)
@@ -121,6 +151,9 @@ fn main() -> Result<()> {
         let on_signal = server.options.on_signal;
         let lingering = matches!(on_signal, OnSignal::Linger);
         server.lingering.store(lingering, Ordering::SeqCst);
+        if let Some(fields) = &server.options.notify_on_signal {
+            notify::send(fields);
+        }
         journal::record(Signal::try_from(signal)?.as_str());
         match on_signal {
             OnSignal::Exit => server.exit(),
@@ -135,6 +168,13 @@ fn main() -> Result<()> {
 }
 
 impl Server {
+    fn load(&self) {
+        journal::wait_at_gate();
+        self.loading.store(false, Ordering::SeqCst);
+        println!("the data is loaded: now serving clients");
+        notify::send("READY=1");
+    }
+
     fn accept_from(self: Arc<Self>, index: usize) {
         if self.options.gated {
             journal::wait_at_gate();

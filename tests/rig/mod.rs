@@ -5,6 +5,7 @@
 
 mod binaries;
 mod client;
+mod datagrams;
 mod flood;
 mod journal;
 mod port;
@@ -12,9 +13,11 @@ pub mod processes;
 mod project;
 mod running;
 mod status;
+mod streams;
 mod wait;
 
 pub use client::{Address, Connection, Facts, Reply};
+pub use datagrams::UdpClient;
 pub use flood::{Flood, Load, Tally};
 pub use project::{Project, declare, serve};
 pub use running::{Outcome, Running};
