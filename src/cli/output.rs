@@ -7,9 +7,10 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use anstream::stream::RawStream;
 use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
+use log::Level;
 
 use super::Result;
-use crate::state::text;
+use crate::state::{journal, text};
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -36,18 +37,23 @@ pub fn written(outcome: io::Result<()>) -> Result {
 }
 
 pub fn note(message: impl Display) {
-    say(PLAIN, "", message);
+    say(Level::Info, PLAIN, "", message);
 }
 
 pub fn warning(message: impl Display) {
-    say(YELLOW.bold(), "warning: ", message);
+    say(Level::Warn, YELLOW.bold(), "warning: ", message);
 }
 
 pub fn error(message: impl Display) {
-    say(RED.bold(), "error: ", message);
+    say(Level::Error, RED.bold(), "error: ", message);
 }
 
-fn say(style: Style, label: &str, message: impl Display) {
+fn say(level: Level, style: Style, label: &str, message: impl Display) {
+    if journal::receives(io::stderr()) {
+        let entries = journal::entries(level, format!("{label}{message}").lines());
+        let _ = io::stderr().write_all(entries.as_bytes());
+        return;
+    }
     let mut lines = format!("{style}{label}{style:#}");
     for line in message.to_string().lines() {
         lines += &(text::plain(line) + "\n");

@@ -11,10 +11,12 @@ use crate::sys::seccomp::Filter;
 use crate::sys::spawn::Recipe;
 
 /// Variables that were meant for zso itself, and would mislead an app.
-const NOT_INHERITED: [&str; 6] = [
+const NOT_INHERITED: [&str; 8] = [
     "LISTEN_",
     "NOTIFY_SOCKET",
     "WATCHDOG_",
+    "JOURNAL_STREAM",
+    "FDSTORE",
     "ZSO_APP",
     "ZSO_IDLE_TIMEOUT",
     "ZSO_MAX_REQUESTS",

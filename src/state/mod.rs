@@ -7,4 +7,4 @@ mod logs;
 
 pub use folder::{Folder, Source};
 pub use lock::{Holder, Lock};
-pub use logs::{Capture, LogName, Logs, Mode, Reader, text};
+pub use logs::{Capture, LogName, Logs, Mode, Reader, journal, text};

@@ -3,21 +3,26 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use log::Level;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::queue::{Chunk, Sink};
 use super::text::Screen;
-use super::{Origin, gap_line};
+use super::{Origin, gap_line, journal};
 
 pub(super) struct Console {
     stdout: Screen,
+    stdout_is_journal: bool,
+    stderr_is_journal: bool,
 }
 
 impl Console {
     pub fn new() -> Console {
         Console {
             stdout: Screen::of_stdout(),
+            stdout_is_journal: journal::receives(io::stdout()),
+            stderr_is_journal: journal::receives(io::stderr()),
         }
     }
 }
@@ -27,10 +32,17 @@ impl Sink for Console {
         for chunk in batch {
             if chunk.dropped > 0 {
                 let cause = "the console was too slow; `zso logs` reads the files";
-                let note = gap_line(&chunk.origin, chunk.dropped, cause);
+                let mut note = gap_line(&chunk.origin, chunk.dropped, cause);
+                if self.stderr_is_journal {
+                    note = journal::entries_of_log(Level::Warn, &note);
+                }
                 write_all(io::stderr().as_fd(), &note);
             }
             match chunk.origin {
+                Origin::App(_) if self.stdout_is_journal => write_all(
+                    io::stdout().as_fd(),
+                    &journal::entries_of_log(Level::Info, &chunk.lines),
+                ),
                 Origin::App(_) => write_all(io::stdout().as_fd(), &self.stdout.show(&chunk.lines)),
                 Origin::Supervisor => write_all(io::stderr().as_fd(), &chunk.lines),
             }

@@ -9,6 +9,7 @@
 mod capture;
 mod console;
 mod files;
+pub mod journal;
 mod queue;
 mod read;
 pub mod text;
@@ -97,12 +98,17 @@ impl Logs {
     /// Makes these logs the destination of the `log` macros, at the level in `ZSO_LOG`.
     pub fn install(&self) -> Result<(), log::SetLoggerError> {
         let queue = self.console.as_ref().unwrap_or(&self.files).clone();
+        let to_journal = self.console.is_some() && journal::receives(io::stderr());
         env_logger::Builder::new()
             .filter_level(LevelFilter::Info)
             .parse_env(env_logger::Env::new().filter("ZSO_LOG"))
-            .format(|out, record| {
+            .format(move |out, record| {
                 let name = (record.target() != EVENT).then_some("zso");
-                out.write_all(&message_lines(name, *record.args()))
+                let mut lines = message_lines(name, *record.args());
+                if to_journal {
+                    lines = journal::entries_of_log(record.level(), &lines);
+                }
+                out.write_all(&lines)
             })
             .target(env_logger::Target::Pipe(Box::new(Messages(queue))))
             .try_init()
