@@ -132,7 +132,10 @@ struct Tenure {
 /// `None` if another process has the lock. After an error nothing is bound.
 pub fn launch(config: Config, folder: &Folder, mode: Mode) -> anyhow::Result<Option<Launched>> {
     let unusable = || target::unusable(folder);
-    folder.create().with_context(unusable)?;
+    folder.create().map_err(|error| {
+        let way_out = "set ZSO_STATE_DIR to a folder that this user can write to";
+        anyhow::anyhow!("{}: {error}\n  {way_out}", unusable())
+    })?;
     let Some(lock) = Lock::take(folder).with_context(unusable)? else {
         return Ok(None);
     };

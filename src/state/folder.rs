@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt};
 
-use nix::unistd::geteuid;
+use nix::unistd::{AccessFlags, access, geteuid};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::sys::socket::short_path;
@@ -99,7 +99,19 @@ pub struct Folder {
 impl Folder {
     /// The folder of `source` for this user. Nothing is created.
     pub fn of(source: Source) -> io::Result<Folder> {
-        Ok(Folder::under(&root()?, source))
+        if let Some(dir) = env::var_os("ZSO_STATE_DIR").filter(|dir| !dir.is_empty()) {
+            return Ok(Folder::under(&path::absolute(dir)?, source));
+        }
+        if let Some(root) = usual_root().filter(|root| is_writable(root)) {
+            return Ok(Folder::under(&root, source));
+        }
+        // As in a container that runs as any uid. With no folder in between, the check of the
+        // owner covers all that another user could have put there.
+        let name = format!("zso-{}-{}", geteuid(), source.folder_name());
+        Ok(Folder {
+            path: path::absolute(env::temp_dir())?.join(name).into(),
+            source: Arc::new(source),
+        })
     }
 
     pub fn under(root: &Path, source: Source) -> Folder {
@@ -191,12 +203,10 @@ impl Folder {
     }
 }
 
-fn root() -> io::Result<PathBuf> {
-    if let Some(dir) = env::var_os("ZSO_STATE_DIR").filter(|dir| !dir.is_empty()) {
-        return path::absolute(dir);
-    }
+/// Where this user's folders belong. `None` for a user with no home.
+fn usual_root() -> Option<PathBuf> {
     if geteuid().is_root() {
-        return Ok("/var/lib/zso".into());
+        return Some("/var/lib/zso".into());
     }
     // The XDG specification has a relative path ignored.
     env::var_os("XDG_STATE_HOME")
@@ -205,7 +215,12 @@ fn root() -> io::Result<PathBuf> {
         .or_else(|| Some(env::home_dir()?.join(".local/state")))
         .filter(|dir| dir.is_absolute())
         .map(|dir| dir.join("zso"))
-        .ok_or_else(|| io::Error::other("this user has no home directory; set ZSO_STATE_DIR"))
+}
+
+/// Whether this user may write to the folder, or make it.
+fn is_writable(dir: &Path) -> bool {
+    let nearest = dir.ancestors().find(|dir| dir.exists());
+    nearest.is_some_and(|dir| access(dir, AccessFlags::W_OK | AccessFlags::X_OK).is_ok())
 }
 
 #[cfg(test)]

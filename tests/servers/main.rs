@@ -8,6 +8,7 @@
 #[path = "../rig/mod.rs"]
 pub mod rig;
 
+mod container;
 mod floods;
 mod init;
 mod lifecycle;
