@@ -6,6 +6,7 @@
 //! | `/say/TEXT` | prints `out TEXT` to stdout and `err TEXT` to stderr     |
 //! | `/print/N`  | prints N kilobytes                                       |
 //! | `/notify/M` | sends M to NOTIFY_SOCKET, a line for each comma          |
+//! | `/grow/N`   | takes N megabytes of memory, for good                    |
 //! | `/crash`    | prints `last words`, with no newline, and dies by a KILL |
 
 use std::io::{self, BufRead, BufReader, Write};
@@ -60,6 +61,9 @@ fn act_on(path: &str) {
         eprintln!("err {text}");
     } else if let Some(fields) = path.strip_prefix("/notify/") {
         notify::send(fields);
+    } else if let Some(megabytes) = path.strip_prefix("/grow/") {
+        let megabytes: usize = megabytes.parse().expect("not a number");
+        std::hint::black_box(vec![1_u8; megabytes * 1_000_000].leak());
     } else if let Some(kilobytes) = path.strip_prefix("/print/") {
         let kilobyte = format!("{}\n", "x".repeat(99)).repeat(10);
         for _ in 0..kilobytes.parse().expect("not a number") {
