@@ -83,14 +83,11 @@ fn procfile(dir: &Path) -> Result<Option<Server>> {
     };
     let (mut web, mut others) = (None, Vec::new());
     let text = source::read(&dir.join(&file))?;
-    for (index, line) in text.split('\n').map(str::trim).enumerate() {
+    for (index, line) in text.split(['\n', '\r']).map(str::trim).enumerate() {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
         let bad = |cause| Error::Usage(format!("{file}:{}: {cause}", index + 1));
-        if line.contains('\r') {
-            return Err(bad("lines end in CR alone; save the file with LF or CRLF"));
-        }
         let is_name = |c: char| c.is_alphanumeric() || "_-".contains(c);
         let (name, command) = (line.split_once(':'))
             .map(|(name, command)| (name.trim(), command.trim()))
