@@ -3,11 +3,13 @@
 
 mod check;
 mod client;
+mod completions;
 mod error;
 mod init;
 mod launch;
 mod leftovers;
 mod logs;
+mod man;
 mod order;
 mod output;
 mod run;
@@ -18,9 +20,10 @@ mod target;
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueHint};
 
 use crate::protocol::Order;
+pub use completions::answer_shell;
 use error::{Error, Result};
 
 const AFTER_HELP: &str = "\
@@ -103,6 +106,21 @@ enum Command {
     /// Finds the command and its port from a Procfile, manage.py, config.ru, go.mod, Cargo.toml,
     /// package.json or a jar. Never overwrites a file.
     Init(init::Arguments),
+
+    /// Print the script that makes a shell complete commands, flags and app names
+    ///
+    /// For bash, put `source <(zso completions bash)` in ~/.bashrc.
+    Completions {
+        /// The shell that will read the script
+        shell: completions::Shell,
+    },
+
+    /// Write the man pages to a directory
+    Man {
+        /// Such as ~/.local/share/man/man1
+        #[arg(value_hint = ValueHint::DirPath)]
+        dir: PathBuf,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -125,6 +143,8 @@ impl Cli {
             Command::Restart { apps } => order::execute(file, Order::Restart, apps),
             Command::Logs(arguments) => logs::execute(file, arguments),
             Command::Init(arguments) => init::execute(file, arguments),
+            Command::Completions { shell } => completions::execute(shell),
+            Command::Man { dir } => man::execute(&dir),
             Command::Check => check::execute(file),
         }
     }

@@ -5,6 +5,7 @@ pub mod rig;
 
 mod bad_input;
 mod commands;
+mod completing;
 mod failing;
 mod finding;
 mod handoff;
