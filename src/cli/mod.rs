@@ -5,6 +5,7 @@ mod check;
 mod client;
 mod completions;
 mod error;
+mod import;
 mod init;
 mod launch;
 mod leftovers;
@@ -101,6 +102,12 @@ enum Command {
     /// Check the file, and that its commands and directories exist; start nothing
     Check,
 
+    /// Print a zso.toml for an inetd.conf, xinetd's files or a zero.config
+    ///
+    /// The services keep their addresses and their clients. A restriction that cannot be carried
+    /// over is an error, and any other setting that is dropped is a warning.
+    Import(import::Arguments),
+
     /// Write a zso.toml for the project in this directory
     ///
     /// Finds the command and its port from a Procfile, manage.py, config.ru, go.mod, Cargo.toml,
@@ -146,6 +153,7 @@ impl Cli {
             Command::Completions { shell } => completions::execute(shell),
             Command::Man { dir } => man::execute(&dir),
             Command::Check => check::execute(file),
+            Command::Import(arguments) => import::execute(arguments),
         }
     }
 }

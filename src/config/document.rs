@@ -33,7 +33,7 @@ pub fn load(path: &Path) -> Result<Config, Error> {
     parse(&text, base).map_err(|fault| fault.in_file(path, text.as_bytes()))
 }
 
-fn parse(text: &str, base: &Path) -> Result<Config, Fault> {
+pub(super) fn parse(text: &str, base: &Path) -> Result<Config, Fault> {
     // The parser bounds nesting itself.
     let root = DeTable::parse(text).map_err(|error| syntax_fault(&error, text))?;
     let root = Spanned::new(root.span(), DeValue::Table(root.into_inner()));

@@ -10,6 +10,7 @@ mod failing;
 mod finding;
 mod handoff;
 mod idle;
+mod import;
 mod init;
 mod listening;
 mod logs;

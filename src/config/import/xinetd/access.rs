@@ -1,0 +1,85 @@
+//! `only_from` and `no_access`.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::attributes::Settings;
+use super::syntax::Operator;
+use crate::config::error::{Error, Fault, quoted};
+use crate::config::import::clients::{Clients, leading_octets};
+use crate::config::import::service::Found;
+
+/// Where both lists match, xinetd's manual lets the closer match win and its code the earlier
+/// one. Refusing opens nothing under either reading.
+pub fn admitted(settings: &Settings, found: &mut Found) -> Result<Clients, Error> {
+    let denied = Clients::of(list(settings, "no_access")?.unwrap_or_default());
+    let Some(allowed) = list(settings, "only_from")? else {
+        return Ok(denied.others());
+    };
+    for net in allowed.iter().filter(|&&net| denied.covers(net)) {
+        let change = format!("{net} is refused: it is in only_from, but no_access covers it");
+        found.warn(settings.place, change);
+    }
+    Ok(Clients::of(allowed).without(&denied))
+}
+
+/// In the defaults every line adds. In a service, "=" starts afresh.
+fn list(settings: &Settings, name: &str) -> Result<Option<BTreeSet<IpNet>>, Error> {
+    let defaults = settings
+        .defaults
+        .lines(name)
+        .iter()
+        .map(|line| (line, true));
+    let own = settings.own.lines(name).iter().map(|line| (line, false));
+    let mut list: Option<BTreeSet<IpNet>> = None;
+    for (line, is_default) in defaults.chain(own) {
+        let list = list.get_or_insert_default();
+        if line.operator == Operator::Set && !is_default {
+            list.clear();
+        }
+        for word in &line.values {
+            let nets = networks(word).ok_or_else(|| line.place.blame(not_numeric(name, word)))?;
+            for net in nets {
+                match line.operator {
+                    Operator::Set | Operator::Add => list.insert(net),
+                    Operator::Remove => list.remove(&net),
+                };
+            }
+        }
+    }
+    Ok(list)
+}
+
+fn not_numeric(name: &str, word: &str) -> Fault {
+    Fault::new(format!(
+        "{} in {name} is not a numeric address or range",
+        quoted(word)
+    ))
+    .hint("allowFrom does not look up clients' names; write a range, such as 192.168.1.0/24")
+}
+
+fn networks(word: &str) -> Option<Vec<IpNet>> {
+    if word.eq_ignore_ascii_case("localhost") {
+        return Some(Clients::localhost().to_vec());
+    }
+    if let Some((start, choices)) = word.strip_suffix('}').and_then(|word| word.split_once('{')) {
+        if !(start.is_empty() || start.ends_with('.')) {
+            return None;
+        }
+        let net = |last| leading_octets(&format!("{start}{last}"));
+        return choices.split(',').map(net).collect();
+    }
+    let word = word.trim_end_matches(',');
+    let net = match word.parse() {
+        // Zeros at the end are wildcards.
+        Ok(IpAddr::V4(ip)) => {
+            let wild = ip.octets().iter().rev().take_while(|&&n| n == 0).count();
+            IpNet::new(ip.into(), 32 - 8 * wild as u8).ok()?
+        }
+        Ok(ip) => ip.into(),
+        Err(_) => word.parse::<IpNet>().ok()?.trunc(),
+    };
+    Some(vec![net])
+}
