@@ -10,6 +10,7 @@ pub mod rig;
 
 mod container;
 mod floods;
+mod imported;
 mod init;
 mod lifecycle;
 mod site;
