@@ -47,7 +47,8 @@ pub struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Source, Error> {
-        let text = file::read_text(path, MAX_SIZE)?;
+        // With CR alone for line ends, a comment would swallow the rest of the file.
+        let text = file::read_text(path, MAX_SIZE)?.replace('\r', "\n");
         let path = path.into();
         Ok(Source { path, text })
     }

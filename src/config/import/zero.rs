@@ -49,6 +49,12 @@ pub fn read(
     let mut values = Values::new();
     statements(source, &mut reader, &mut values, found)?;
     let whole = Place::whole(&source.path);
+    if source.lines().next().is_none() {
+        found.warn(
+            &whole,
+            "the file sets nothing, so the app gets port 8080 on every address",
+        );
+    }
 
     let mut listen = Vec::new();
     for (port, address, default) in LISTENERS {

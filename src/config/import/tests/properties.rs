@@ -9,7 +9,7 @@ use super::{Etc, service};
 
 const INETD: &str = "127.0.0.1:\nssh stream tcp,sndbuf=1k nowait.9 root.root /sbin/tcpd sshd -i\n\
                      [::1],gate:tftp dgram udp6 wait root /sbin/tftpd tftpd\n";
-const XINETD: &str = "defaults\n{\nno_access = 10.0.{1,2} ::1/64\numask = 022\n}\nservice ssh\n{\n\
+const XINETD: &str = "defaults\n{\nno_access = 10.0.{1,2} fd00::/64\numask = 022\n}\nservice ssh\n{\n\
                       socket_type = stream\nwait = no\nserver = /a\nenv += A=b\nrlimit_as = 8M\n}\n";
 const ZERO: &str = "a = \"1\" # c\n/config/http/port = \"8${a}\"\n/config/b += [{\"c\": \"\\\"#\"}]\n\
                     @include \"${gone}\" {}\n/config/idleTimeout = 5\n";
@@ -103,8 +103,10 @@ proptest! {
     }
 
     #[test]
-    fn every_format_listens_where_it_is_told(ip: Ipv4Addr, port in 1..=u16::MAX, gap in "[ \t]{1,3}") {
-        let spaced = |text: String| text.replace(' ', &gap).replace('\n', "\r\n");
+    fn every_format_listens_where_it_is_told(
+        ip: Ipv4Addr, port in 1..=u16::MAX, gap in "[ \t]{1,3}", end in "\r|\r?\n",
+    ) {
+        let spaced = |text: String| format!("# mine\n{text}").replace(' ', &gap).replace('\n', &end);
         let etc = Etc::new()
             .with("i", &spaced(format!("{ip}:{port} stream tcp nowait root /a a\n")))
             .with("x", &spaced(service("ssh", &format!("port = {port}\nbind = {ip}"))))

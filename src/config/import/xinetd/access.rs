@@ -13,11 +13,19 @@ use crate::config::import::service::Found;
 
 /// Where both lists match, xinetd's manual lets the closer match win and its code the earlier
 /// one. Refusing opens nothing under either reading.
-pub fn admitted(settings: &Settings, found: &mut Found) -> Result<Clients, Error> {
-    let denied = Clients::of(list(settings, "no_access")?.unwrap_or_default());
-    let Some(allowed) = list(settings, "only_from")? else {
+pub fn admitted(settings: &Settings, ip: IpAddr, found: &mut Found) -> Result<Clients, Error> {
+    // An IPv6 range such as ::/0 matches IPv4 clients too, but only on an IPv6 socket.
+    let applies = |net: &IpNet| ip.is_ipv6() || net.addr().is_ipv4();
+    let denied = Clients::of(
+        list(settings, "no_access")?
+            .into_iter()
+            .flatten()
+            .filter(applies),
+    );
+    let Some(mut allowed) = list(settings, "only_from")? else {
         return Ok(denied.others());
     };
+    allowed.retain(applies);
     for net in allowed.iter().filter(|&&net| denied.covers(net)) {
         let change = format!("{net} is refused: it is in only_from, but no_access covers it");
         found.warn(settings.place, change);

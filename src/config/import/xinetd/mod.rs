@@ -139,7 +139,7 @@ fn add(
     let runs_tcpd = server.program.as_deref().map(base) == Some("tcpd");
     server::complete(&mut server, settings, transport, machine, found)?;
 
-    let mut clients = access::admitted(settings, found)?;
+    let mut clients = access::admitted(settings, ip, found)?;
     if ip.is_ipv6() && settings.value("v6only", yes_or_no)? == Some(true) {
         clients = clients.within(&Clients::ipv6());
     }
