@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 
 /// The processes that a project started. Servers overwrite their environment and daemons change
 /// their directory, so any one trace of `root` is enough.
-pub(super) fn under(root: &Path) -> Vec<u32> {
+pub fn under(root: &Path) -> Vec<u32> {
     let mark = format!("TEST_ROOT={}\0", root.display());
     let belongs = |pid: u32| {
         let leads_here = |link| {
