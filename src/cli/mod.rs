@@ -13,6 +13,7 @@ mod logs;
 mod man;
 mod order;
 mod output;
+mod reload;
 mod run;
 mod start;
 mod status;
@@ -96,6 +97,12 @@ enum Command {
         apps: Vec<String>,
     },
 
+    /// Apply the edited file
+    ///
+    /// Unchanged sockets stay open, and an instance is replaced only if what it was started with
+    /// has changed. A bad file or a port in use changes nothing.
+    Reload,
+
     /// Print the apps' output, with zso's events in between
     Logs(logs::Arguments),
 
@@ -148,6 +155,7 @@ impl Cli {
             Command::Wake(Apps { apps }) => order::execute(file, Order::Wake, apps),
             Command::Sleep(Apps { apps }) => order::execute(file, Order::Sleep, apps),
             Command::Restart { apps } => order::execute(file, Order::Restart, apps),
+            Command::Reload => reload::execute(file),
             Command::Logs(arguments) => logs::execute(file, arguments),
             Command::Init(arguments) => init::execute(file, arguments),
             Command::Completions { shell } => completions::execute(shell),

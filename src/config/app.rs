@@ -5,12 +5,10 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use super::Settings;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct App {
@@ -39,13 +37,32 @@ pub struct Listen {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Address {
     Tcp(SocketAddr),
+    Udp(SocketAddr),
     Unix(Box<Path>),
 }
 
+impl App {
+    pub fn has_address(&self, kind: fn(&Address) -> bool) -> bool {
+        self.listen.iter().any(|listen| kind(&listen.address))
+    }
+}
+
 impl Address {
+    pub fn is_tcp(&self) -> bool {
+        matches!(self, Address::Tcp(_))
+    }
+
+    pub fn is_udp(&self) -> bool {
+        matches!(self, Address::Udp(_))
+    }
+
+    pub fn is_unix(&self) -> bool {
+        matches!(self, Address::Unix(_))
+    }
+
     pub fn port(&self) -> Option<u16> {
         match self {
-            Address::Tcp(address) => Some(address.port()),
+            Address::Tcp(address) | Address::Udp(address) => Some(address.port()),
             Address::Unix(_) => None,
         }
     }
@@ -55,69 +72,8 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Address::Tcp(address) => write!(f, "{address}"),
+            Address::Udp(address) => write!(f, "udp:{address}"),
             Address::Unix(path) => write!(f, "unix:{}", path.display()),
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Settings {
-    pub dir: PathBuf,
-    pub env: Vec<(String, String)>,
-    pub env_file: Option<PathBuf>,
-    pub handoff: Handoff,
-    pub app_port: Option<NonZeroU16>,
-    /// `None` is the kernel's maximum.
-    pub backlog: Option<NonZeroU32>,
-    pub socket_mode: u32,
-    pub stop_signal: Signal,
-    pub log_size: Option<NonZeroU64>,
-    pub lifecycle: Lifecycle,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Settings {
-            dir: PathBuf::from("."),
-            env: Vec::new(),
-            env_file: None,
-            handoff: Handoff::Auto,
-            app_port: None,
-            backlog: None,
-            socket_mode: 0o660,
-            stop_signal: Signal::SIGTERM,
-            log_size: NonZeroU64::new(10_000_000),
-            lifecycle: Lifecycle::default(),
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Handoff {
-    Auto,
-    Fds,
-}
-
-/// The settings that the policy decides by. `None` is a limit that is off.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Lifecycle {
-    pub idle_timeout: Option<Duration>,
-    pub max_requests: Option<NonZeroU64>,
-    pub start_timeout: Option<Duration>,
-    pub drain_timeout: Option<Duration>,
-    pub drain_quiet: Option<Duration>,
-    pub stop_timeout: Option<Duration>,
-}
-
-impl Default for Lifecycle {
-    fn default() -> Self {
-        Lifecycle {
-            idle_timeout: None,
-            max_requests: None,
-            start_timeout: Some(Duration::from_secs(60)),
-            drain_timeout: Some(Duration::from_secs(30)),
-            drain_quiet: Some(Duration::from_secs(5)),
-            stop_timeout: Some(Duration::from_secs(90)),
         }
     }
 }

@@ -13,9 +13,15 @@ use super::error::Fault;
 enum Slot {
     Exact(Address),
     /// The port, on any address.
-    Port(u16),
+    Port(Protocol, u16),
     /// The port, on any IPv4 address.
-    PortV4(u16),
+    PortV4(Protocol, u16),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Protocol {
+    Tcp,
+    Udp,
 }
 
 #[derive(Default)]
@@ -29,19 +35,23 @@ impl Claims {
         let exact = || Slot::Exact(address.clone());
         let (needs, takes) = match address {
             Address::Unix(_) => (vec![exact()], vec![exact()]),
-            Address::Tcp(tcp) if tcp.port() == 0 => return Ok(()),
-            Address::Tcp(tcp) => {
-                let port = tcp.port();
-                let all_v4 = Slot::Exact(Address::Tcp(SocketAddr::from(([0u8; 4], port))));
-                let all = Slot::Exact(Address::Tcp(SocketAddr::from(([0u8; 16], port))));
-                let needs = match (tcp.is_ipv4(), tcp.ip().is_unspecified()) {
-                    (true, true) => vec![Slot::PortV4(port), all],
+            Address::Tcp(inet) | Address::Udp(inet) if inet.port() == 0 => return Ok(()),
+            Address::Tcp(inet) | Address::Udp(inet) => {
+                let port = inet.port();
+                let (protocol, at): (_, fn(_) -> _) = match address.is_udp() {
+                    true => (Protocol::Udp, Address::Udp),
+                    false => (Protocol::Tcp, Address::Tcp),
+                };
+                let all_v4 = Slot::Exact(at(SocketAddr::from(([0u8; 4], port))));
+                let all = Slot::Exact(at(SocketAddr::from(([0u8; 16], port))));
+                let needs = match (inet.is_ipv4(), inet.ip().is_unspecified()) {
+                    (true, true) => vec![Slot::PortV4(protocol, port), all],
                     (true, false) => vec![exact(), all_v4, all],
-                    (false, true) => vec![Slot::Port(port)],
+                    (false, true) => vec![Slot::Port(protocol, port)],
                     (false, false) => vec![exact(), all],
                 };
-                let mut takes = vec![exact(), Slot::Port(port)];
-                takes.extend(tcp.is_ipv4().then_some(Slot::PortV4(port)));
+                let mut takes = vec![exact(), Slot::Port(protocol, port)];
+                takes.extend(inet.is_ipv4().then_some(Slot::PortV4(protocol, port)));
                 (needs, takes)
             }
         };

@@ -43,6 +43,15 @@ pub(super) fn parse(value: &Value) -> Result<Command, Fault> {
     }
 }
 
+/// An empty text, or `false` without quotes, undoes what `[defaults]` has set.
+pub(super) fn optional(value: &Value) -> Result<Option<Command>, Fault> {
+    match value.get_ref() {
+        DeValue::Boolean(false) => Ok(None),
+        DeValue::String(text) if text.is_empty() => Ok(None),
+        _ => parse(value).map(Some),
+    }
+}
+
 /// Whether a shell would take `word` as a program's name and nothing else.
 pub(super) fn is_plain_word(word: &str) -> bool {
     matches!(shell::shape(word), Shape::Plain(words) if words == [word])
@@ -63,6 +72,11 @@ impl Command {
             Shape::Compound | Shape::Unclosed(_) => line.to_string(),
         };
         vec![SHELL.to_owned(), "-c".to_owned(), script]
+    }
+
+    /// Whether zso runs it through a shell.
+    pub fn uses_shell(&self) -> bool {
+        matches!(self, Command::Line(line) if !matches!(shell::shape(line), Shape::Plain(_)))
     }
 
     /// The program that will be looked up, as far as that is known without running a shell.

@@ -11,7 +11,7 @@ use super::error::{Error, Fault, quoted};
 use super::file::{self, MEGABYTE};
 use super::keys::{KEYS, Key, Unset};
 use super::value::{self, Entry};
-use super::{Config, name, spelling};
+use super::{Config, name, spelling, tables};
 
 const MAX_SIZE: usize = 16 * MEGABYTE;
 const MAX_APPS: usize = 100_000;
@@ -20,9 +20,16 @@ const MAX_APPS: usize = 100_000;
 enum Section {
     Apps,
     Defaults,
+    Limits,
+    SelfPreservation,
 }
 
-const SECTIONS: &[(&str, Section)] = &[("apps", Section::Apps), ("defaults", Section::Defaults)];
+const SECTIONS: &[(&str, Section)] = &[
+    ("apps", Section::Apps),
+    ("defaults", Section::Defaults),
+    ("limits", Section::Limits),
+    ("selfPreservation", Section::SelfPreservation),
+];
 
 const APP_HINT: &str = "an app is a table such as [apps.web], with a command and a listen key";
 
@@ -40,6 +47,7 @@ pub(super) fn parse(text: &str, base: &Path) -> Result<Config, Fault> {
 
     let mut defaults = Draft::default();
     let mut apps = Vec::new();
+    let (mut limits, mut self_preservation) = Default::default();
     let sections = value::entries(&root)?;
     for ((_, section), entry) in value::recognize(
         sections,
@@ -50,6 +58,15 @@ pub(super) fn parse(text: &str, base: &Path) -> Result<Config, Fault> {
     )? {
         match section {
             Section::Defaults => read_defaults(entry, &mut defaults)?,
+            Section::Limits => tables::read(entry.value, "[limits]", tables::LIMITS, &mut limits)?,
+            Section::SelfPreservation => {
+                tables::read(
+                    entry.value,
+                    "[selfPreservation]",
+                    tables::SELF_PRESERVATION,
+                    &mut self_preservation,
+                )?;
+            }
             Section::Apps => {
                 apps = value::entries(entry.value)
                     .map_err(|fault| fault.about("apps").hint(APP_HINT))?;
@@ -69,7 +86,11 @@ pub(super) fn parse(text: &str, base: &Path) -> Result<Config, Fault> {
     for app in apps {
         read_app(app, defaults.clone(), base, &mut fleet).map_err(|fault| fault.at(app.offset))?;
     }
-    Ok(fleet.into_config())
+    Ok(Config {
+        limits,
+        self_preservation,
+        ..fleet.into_config()?
+    })
 }
 
 fn read_defaults(table: Entry, defaults: &mut Draft) -> Result<(), Fault> {

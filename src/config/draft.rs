@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Config;
-use super::app::{Address, App, Command, Listen, Settings};
+use super::app::{Address, App, Command, Listen};
 use super::claims::Claims;
 use super::error::Fault;
 use super::file::MEGABYTE;
-use super::keys::{self, KEYS, Key, Unset};
+use super::keys::{KEYS, Key, Unset};
+use super::needs;
+use super::settings::{Fallback, Settings};
 
 /// Each app gets a copy of the `env` of `[defaults]`, so a small file could ask for any amount.
 const MAX_ENV_OF_ALL_APPS: usize = 128 * MEGABYTE;
@@ -40,6 +42,8 @@ pub(super) struct Fleet {
     settings: HashSet<Arc<Settings>>,
     claims: Claims,
     env_bytes: usize,
+    /// Where each app set its `fallback`.
+    fallback_offsets: Vec<Option<usize>>,
 }
 
 impl Fleet {
@@ -68,6 +72,12 @@ impl Fleet {
         } = draft;
         settings.dir = resolve(base, &settings.dir);
         settings.env_file = settings.env_file.map(|path| resolve(&settings.dir, &path));
+        if let Some(Address::Unix(path)) = &mut settings.upstream {
+            *path = resolve(&settings.dir, path).into();
+        }
+        if let Fallback::File { path, .. } = &mut settings.fallback {
+            *path = resolve(&settings.dir, path);
+        }
         self.count_env(&settings)?;
 
         let name: Arc<str> = name.into();
@@ -87,19 +97,40 @@ impl Fleet {
             name,
         };
 
-        for &(key, offset) in own {
-            if let Some(need) = key.unmet_need(&app) {
-                let cause = format!(
-                    "{} needs {need}, and app \"{}\" listens on none",
-                    key.name, app.name
-                );
-                return Err(Fault::new(cause).at(offset));
+        let offset_of = |name: &str| {
+            own.iter()
+                .find(|(key, _)| key.name == name)
+                .map(|&(_, offset)| offset)
+        };
+        let blame = |key: &str, fault: Fault| offset_of(key).into_iter().fold(fault, Fault::at);
+        for key in KEYS {
+            let Some(need) = key.unmet_need(&app) else {
+                continue;
+            };
+            let mut cleared = Settings::clone(&app.settings);
+            (key.clear)(&mut cleared);
+            // Saying what holds anyway does no harm, and one from [defaults] is for the other apps.
+            if is_own(key) && cleared != *app.settings {
+                return Err(blame(
+                    key.name,
+                    Fault::new(format!("{} in app \"{}\" needs {need}", key.name, app.name)),
+                ));
             }
+            app.settings = Arc::new(cleared);
         }
-        // One from [defaults] is for the other apps.
-        if !(keys::TCP.is_met)(&app) {
-            Arc::make_mut(&mut app.settings).app_port = None;
+        if let Some((key, cause)) = needs::conflict(&app) {
+            return Err(blame(
+                key,
+                Fault::new(format!("app \"{}\": {cause}", app.name)),
+            ));
         }
+        // The app that [defaults] names as everyone's fallback is not its own.
+        if app.settings.fallback == Fallback::App(app.name.clone())
+            && offset_of("fallback").is_none()
+        {
+            Arc::make_mut(&mut app.settings).fallback = Fallback::default();
+        }
+        self.fallback_offsets.push(offset_of("fallback"));
 
         match self.settings.get(&app.settings) {
             Some(equal) => app.settings = equal.clone(),
@@ -125,9 +156,20 @@ impl Fleet {
         .hint("move the variables of [defaults] to an envFile"))
     }
 
-    pub fn into_config(mut self) -> Config {
+    pub fn into_config(mut self) -> Result<Config, Fault> {
+        if let Some((index, cause)) = needs::bad_fallback(&self.apps) {
+            let fault = Fault::new(format!(
+                "bad fallback in app \"{}\": {cause}",
+                self.apps[index].name
+            ));
+            return Err(fault.at(self.fallback_offsets[index].unwrap_or(0)));
+        }
         self.apps.shrink_to_fit();
-        Config { apps: self.apps }
+        Ok(Config {
+            apps: self.apps,
+            limits: Default::default(),
+            self_preservation: Default::default(),
+        })
     }
 }
 

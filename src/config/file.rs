@@ -13,7 +13,7 @@ use super::error::{Error, Fault};
 pub(super) const MEGABYTE: usize = 1 << 20;
 
 pub fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
-    let bytes = read_bytes(path, limit).map_err(|fault| fault.in_file(path, &[]))?;
+    let bytes = read_file(path, limit)?;
     match str::from_utf8(&bytes) {
         Ok(text) => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
         Err(error) => Err(Fault::new("the text is not UTF-8")
@@ -21,6 +21,11 @@ pub fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
             .at(error.valid_up_to())
             .in_file(path, &bytes)),
     }
+}
+
+/// For a file that is not text.
+pub fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
+    read_bytes(path, limit).map_err(|fault| fault.in_file(path, &[]))
 }
 
 fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>, Fault> {

@@ -64,7 +64,9 @@ pub fn from_flags(flags: &Flags, dir: &Path) -> Result<Config, Error> {
     fleet
         .add(&name::of_folder(dir), draft, &own, dir)
         .map_err(|fault| fault.in_place("--listen"))?;
-    Ok(fleet.into_config())
+    fleet
+        .into_config()
+        .map_err(|fault| fault.in_place("--listen"))
 }
 
 fn text(text: &str) -> Value<'_> {

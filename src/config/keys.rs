@@ -2,11 +2,17 @@
 //! value and `zso status APP` all work from this table.
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
-use std::time::Duration;
+use std::sync::Arc;
 
-use super::app::{Address, App, Handoff};
+use self::Unset::{Is, Means};
+use super::account::{self, SocketOwner};
+use super::app::App;
 use super::draft::Draft;
 use super::error::Fault;
+use super::kind::Kind;
+use super::needs::{self, Need};
+use super::settings::{Handoff, Priority, Settings};
+use super::tables::{self, about};
 use super::value::{self, Value};
 use super::{command, listen, units};
 
@@ -18,6 +24,7 @@ pub(super) struct Key {
     /// An app that sets the key itself must meet this, or the key would do nothing.
     pub needs: Option<Need>,
     set: fn(&mut Draft, &Value) -> Result<(), Fault>,
+    pub clear: fn(&mut Settings),
     /// `None` leaves the key out of the description.
     show: fn(&App) -> Option<String>,
 }
@@ -33,79 +40,49 @@ pub(super) enum Unset {
     Means(&'static str),
 }
 
-pub(super) struct Need {
-    pub what: &'static str,
-    pub is_met: fn(&App) -> bool,
-}
+const HANDOFFS: &[(&str, Handoff)] = &[
+    ("auto", Handoff::Auto),
+    ("fds", Handoff::Fds),
+    ("stdin", Handoff::Stdin),
+    ("connection", Handoff::Connection),
+    ("proxy", Handoff::Proxy),
+];
 
-#[derive(Clone, Copy)]
-pub(super) enum Kind {
-    Command,
-    Addresses,
-    Path,
-    Variables,
-    Choice(fn() -> Vec<&'static str>),
-    Port,
-    Count,
-    Mode,
-    Duration,
-    Signal,
-    Size,
-}
+const PRIORITIES: &[(&str, Priority)] = &[
+    ("low", Priority::Low),
+    ("normal", Priority::Normal),
+    ("high", Priority::High),
+];
 
-impl Kind {
-    fn forms(self) -> String {
-        match self {
-            Kind::Command => r#"a shell line such as "node server.js", or a list of arguments"#,
-            Kind::Addresses => {
-                r#"8080, "0.0.0.0:80", "[::1]:80" or "unix:app.sock", or a list or table of these"#
-            }
-            Kind::Path => "a path",
-            Kind::Variables => r#"a table such as { NODE_ENV = "production" }"#,
-            Kind::Choice(words) => return format!("one of {}", words().join(", ")),
-            Kind::Port => "a port from 1 to 65535",
-            Kind::Count => "a whole number",
-            Kind::Mode => r#"octal digits such as "0600""#,
-            Kind::Duration => r#"seconds, or text such as "90s" or "5 min""#,
-            Kind::Signal => r#"a signal's name, such as "INT" or "SIGQUIT""#,
-            Kind::Size => r#"bytes, or text such as "512kB" or "1GiB""#,
-        }
-        .to_owned()
-    }
-}
-
-const HANDOFFS: &[(&str, Handoff)] = &[("auto", Handoff::Auto), ("fds", Handoff::Fds)];
-
-pub(super) const TCP: Need = Need {
-    what: "a TCP address",
-    is_met: |app| {
-        app.listen
-            .iter()
-            .any(|listen| matches!(listen.address, Address::Tcp(_)))
-    },
-};
-
-const UNIX: Need = Need {
-    what: "a Unix socket",
-    is_met: |app| {
-        app.listen
-            .iter()
-            .any(|listen| matches!(listen.address, Address::Unix(_)))
-    },
-};
-
-/// The entry for a duration of `Lifecycle` that 0 turns off.
-macro_rules! timeout {
-    ($name:literal, $field:ident, $default:literal, $help:literal) => {
+/// The entry for a key that is one field of `Settings`.
+macro_rules! key {
+    ($name:literal, $field:ident, $kind:expr, $default:expr, $needs:expr, $help:literal, $parse:expr, $show:expr) => {
         Key {
             name: $name,
-            kind: Kind::Duration,
+            kind: $kind,
             help: $help,
-            default: Unset::Is($default),
-            needs: None,
-            set: |app, value| time_limit(value).map(|limit| app.settings.lifecycle.$field = limit),
-            show: |app| or_off(app.settings.lifecycle.$field.map(units::exact_duration)),
+            default: $default,
+            needs: $needs,
+            set: |app, value| $parse(value).map(|parsed| app.settings.$field = parsed),
+            clear: |settings| settings.$field = Settings::default().$field,
+            show: |app| Some(&app.settings.$field).and_then($show),
         }
+    };
+}
+
+/// The entry for a duration that 0 turns off.
+macro_rules! timeout {
+    ($name:literal, $field:ident, $default:literal, $needs:expr, $help:literal) => {
+        key!(
+            $name,
+            $field,
+            Kind::Duration,
+            Is($default),
+            $needs,
+            $help,
+            value::time_limit,
+            |time| { or_off(time.map(units::exact_duration)) }
+        )
     };
 }
 
@@ -117,6 +94,7 @@ pub(super) static KEYS: &[Key] = &[
         default: Unset::Required,
         needs: None,
         set: |app, value| command::parse(value).map(|command| app.command = Some(command)),
+        clear: |_| {},
         show: |app| Some(app.command.to_string()),
     },
     Key {
@@ -126,6 +104,7 @@ pub(super) static KEYS: &[Key] = &[
         default: Unset::Required,
         needs: None,
         set: |app, value| listen::parse(value).map(|listen| app.listen = listen),
+        clear: |_| {},
         show: |app| {
             list(app.listen.iter().map(|listen| match &listen.name {
                 Some(name) => format!("{name} = {}", listen.address),
@@ -133,145 +112,142 @@ pub(super) static KEYS: &[Key] = &[
             }))
         },
     },
-    Key {
-        name: "dir",
-        kind: Kind::Path,
-        help: "The app's working directory.",
-        default: Unset::Means("the file's folder"),
-        needs: None,
-        set: |app, value| value::path(&value::text(value)?).map(|dir| app.settings.dir = dir),
-        show: |app| Some(app.settings.dir.display().to_string()),
-    },
+    key! { "program", program, Kind::Path, Means("the command's first word"), Some(needs::ARGV),
+    "The file to execute, where the command's first word is only the name that it is given.",
+    optional_text, shown },
+    key! { "dir", dir, Kind::Path, Means("the file's folder"), None,
+    "The app's working directory.",
+    |value| value::path(&value::text(value)?), |dir| Some(dir.display().to_string()) },
     Key {
         name: "env",
         kind: Kind::Variables,
         help: "Variables to add to the app's environment.",
-        default: Unset::Means("none"),
+        default: Means("none"),
         needs: None,
         set: |app, value| value::variables(value).map(|env| app.add_env(env)),
+        clear: |settings| settings.env.clear(),
         // Values are often secrets.
         show: |app| list(app.settings.env.iter().map(|(name, _)| name.clone())),
     },
+    key! { "envFile", env_file, Kind::Path, Means("none"), None,
+    "A file of NAME=value lines, read at each start.",
+    |value| optional_text(value)?.as_deref().map(value::path).transpose(),
+    |path| Some(path.as_ref()?.display().to_string()) },
+    key! { "user", user, Kind::Text("a user's name or number"), Means("zso's own"), None,
+    "The user that the app, its hooks and its checks run as.",
+    |value| account::name(&value::text(value)?), shown },
+    key! { "group", group, Kind::Text("a group's name or number"), Means("the user's own"), None,
+    "The group that they run as.",
+    |value| account::name(&value::text(value)?), shown },
+    key! { "handoff", handoff, Kind::Choice(|| words(HANDOFFS)), Is("auto"), None,
+    "How the app gets its sockets.",
+    |value| value::choice(value, HANDOFFS), |&handoff| word_for(HANDOFFS, handoff) },
+    key! { "appPort", app_port, Kind::Port, Means("the port of listen"), Some(needs::PORT),
+    "The port that the app binds, if it is not the first one in listen.",
+    |value| port(value).map(Some), shown },
+    key! { "upstream", upstream, Kind::Address, Means("none"), Some(needs::PROXY),
+    "Where the app listens under handoff = \"proxy\".",
+    |value| listen::upstream(value).map(Some), shown },
+    key! { "allowFrom", allow_from, Kind::Networks, Means("everyone"), None,
+    "The addresses and ranges that may connect.",
+    listen::networks, |networks| list(networks.iter().flatten().map(ToString::to_string)) },
+    key! { "backlog", backlog, Kind::Count, Means("the kernel's maximum"), Some(needs::STREAM),
+    "How many clients may wait in a socket's queue.",
+    small_count, shown },
+    key! { "socketMode", socket_mode, Kind::Mode, Is("0660"), Some(needs::UNIX),
+    "The permissions of the app's Unix sockets.",
+    value::mode, |mode| Some(format!("{mode:04o}")) },
+    key! { "socketOwner", socket_owner, Kind::Text(r#""user", "user:group" or ":group""#), Means("the app's user"), Some(needs::UNIX),
+    "The owner of the app's Unix sockets.",
+    |value| SocketOwner::parse(&value::text(value)?), |owner| Some(owner.to_string()).filter(|owner| !owner.is_empty()) },
+    key! { "ready", ready, Kind::Table(r#"{ log = "Ready" }"#, || about(tables::READY)), Means("its first accepted connection"), Some(needs::SERVER),
+    "The sign that a server which listens early can serve. Clients wait for it.",
+    tables::ready, |ready| ready.as_ref().map(tables::show_ready) },
+    key! { "keepAwake", keep_awake, Kind::Boolean, Is("false"), Some(needs::SERVER),
+    "Start the app with zso, never stop it for idleness, and start it again after an exit.",
+    value::boolean, |on| Some(on.to_string()) },
+    timeout! { "idleTimeout", idle_timeout, "off", Some(needs::SERVER),
+    "Stop the app once it has had no connection for this long." },
+    timeout! { "quietTimeout", quiet_timeout, "off", Some(needs::TCP_SERVER),
+    "A TCP connection that has moved no byte for this long does not keep the app awake." },
+    key! { "busy", busy, Kind::Command, Means("none"), Some(needs::SERVER),
+    "While this exits 0 the app has work of its own, and automatic stops and freezes wait.",
+    command::optional, shown },
+    timeout! { "freezeAfter", freeze_after, "off", Some(needs::OWN_SERVER),
+    "Suspend the app once it has had no connection for this long." },
+    key! { "maxRequests", max_requests, Kind::Count, Is("off"), Some(needs::SERVER),
+    "Recycle an instance once it has had this many connections.",
+    |value| value::count(value, u64::MAX).map(NonZeroU64::new), |count| or_off(shown(count)) },
+    key! { "maxMemory", max_memory, Kind::Size, Is("off"), Some(needs::OWN_SERVER),
+    "Recycle an instance once its processes use this much memory.",
+    tables::size_limit, size },
+    timeout! { "maxAge", max_age, "off", Some(needs::SERVER),
+    "Recycle an instance at this age." },
+    key! { "maxConnections", max_connections, Kind::Count, Is("256"), Some(needs::ACCEPTS),
+    "How many connections are served at once. Further clients wait.",
+    small_count, |count| or_off(shown(count)) },
+    timeout! { "startTimeout", start_timeout, "60", None,
+    "How long a new instance has to become ready." },
+    timeout! { "drainTimeout", drain_timeout, "30", None,
+    "How long open connections can delay the stop signal." },
+    timeout! { "drainQuiet", drain_quiet, "5", Some(needs::SERVER),
+    "How long an answered, silent connection can hold up a drain that somebody waits for." },
+    key! { "stopSignal", stop_signal, Kind::Signal, Is("TERM"), None,
+    "The signal that asks every process of an instance to exit.",
+    value::stop_signal, |&signal| Some(value::signal_name(signal).to_owned()) },
+    timeout! { "stopTimeout", stop_timeout, "90", None,
+    "How long after the stop signal KILL follows." },
+    key! { "stopCommand", stop_command, Kind::Command, Means("none"), Some(needs::SERVER),
+    "What to run in place of the stop signal.",
+    command::optional, shown },
+    key! { "overlap", overlap, Kind::Boolean, Is("false"), Some(needs::TWO_COPIES),
+    "Start a replacement before the old instance is stopped.",
+    value::boolean, |on| Some(on.to_string()) },
+    timeout! { "startDelay", start_delay, "off", Some(needs::OVERLAP),
+    "How long a replacement gets no clients after it is ready." },
+    timeout! { "warmUp", warm_up, "off", Some(needs::SERVER),
+    "The time over which a new instance's share of the clients grows to all." },
+    key! { "priority", priority, Kind::Choice(|| words(PRIORITIES)), Is("normal"), None,
+    "Who gives way under [limits].",
+    |value| value::choice(value, PRIORITIES), |&priority| word_for(PRIORITIES, priority) },
+    key! { "exclusive", exclusive, Kind::Text(r#"a name such as "gpu""#), Means("none"), None,
+    "Apps that share this name take turns.",
+    group_name, shown },
+    key! { "logSize", log_size, Kind::Size, Is("10MB"), None,
+    "The size at which the app's log is rotated.",
+    tables::size_limit, size },
     Key {
-        name: "envFile",
-        kind: Kind::Path,
-        help: "A file of NAME=value lines, read at each start.",
-        default: Unset::Means("none"),
+        name: "breaker",
+        kind: Kind::Table("{ failures = 3, cooldown = 5 }", || about(tables::BREAKER)),
+        help: "When a failing app is given a rest.",
+        default: Means("3 failures and 5 s of cooldown"),
         needs: None,
         set: |app, value| {
-            app.settings.env_file = match &*value::text(value)? {
-                "" => None,
-                path => Some(value::path(path)?),
-            };
-            Ok(())
+            tables::read(value, "breaker", tables::BREAKER, &mut app.settings.breaker)
         },
-        show: |app| Some(app.settings.env_file.as_ref()?.display().to_string()),
+        clear: |settings| settings.breaker = Default::default(),
+        show: |app| Some(tables::show_breaker(&app.settings.breaker)),
     },
+    key! { "fallback", fallback, Kind::Table(r#"{ status = 503, body = "Back soon" }"#, || about(tables::FALLBACK)), Means("a plain 503"), Some(needs::STREAM),
+    "What a client gets whom no instance will serve.",
+    tables::fallback, |fallback| Some(tables::show_fallback(fallback)) },
+    key! { "health", health, Kind::Table(r#"{ http = "/healthz" }"#, || about(tables::HEALTH)), Means("none"), Some(needs::SERVER),
+    "How a running instance shows that it is alive.",
+    tables::health, |health| health.as_ref().map(tables::show_health) },
     Key {
-        name: "handoff",
-        kind: Kind::Choice(|| words(HANDOFFS)),
-        help: "How the app gets its sockets.",
-        default: Unset::Is("auto"),
-        needs: None,
-        set: |app, value| {
-            value::choice(value, HANDOFFS).map(|handoff| app.settings.handoff = handoff)
-        },
-        show: |app| word_for(HANDOFFS, app.settings.handoff),
-    },
-    Key {
-        name: "appPort",
-        kind: Kind::Port,
-        help: "The port that the app binds, if it is not that of its first TCP address.",
-        default: Unset::Means("the port of listen"),
-        needs: Some(TCP),
-        set: |app, value| port(value).map(|port| app.settings.app_port = Some(port)),
-        show: |app| Some(app.settings.app_port?.to_string()),
-    },
-    Key {
-        name: "backlog",
-        kind: Kind::Count,
-        help: "How many clients may wait in a socket's queue.",
-        default: Unset::Means("the kernel's maximum"),
-        needs: None,
-        set: |app, value| {
-            count(value, i32::MAX as u64).map(|n| app.settings.backlog = NonZeroU32::new(n as u32))
-        },
-        show: |app| Some(app.settings.backlog?.to_string()),
-    },
-    Key {
-        name: "socketMode",
-        kind: Kind::Mode,
-        help: "The permissions of the app's Unix sockets.",
-        default: Unset::Is("0660"),
-        needs: Some(UNIX),
-        set: |app, value| value::mode(value).map(|mode| app.settings.socket_mode = mode),
-        show: |app| Some(format!("{:04o}", app.settings.socket_mode)),
-    },
-    timeout!(
-        "idleTimeout",
-        idle_timeout,
-        "off",
-        "Stop the app once it has had no connection for this long."
-    ),
-    Key {
-        name: "maxRequests",
-        kind: Kind::Count,
-        help: "Recycle an instance once it has had this many connections.",
-        default: Unset::Is("off"),
-        needs: None,
-        set: |app, value| {
-            count(value, u64::MAX).map(|n| app.settings.lifecycle.max_requests = NonZeroU64::new(n))
-        },
-        show: |app| or_off(app.settings.lifecycle.max_requests.map(|n| n.to_string())),
-    },
-    timeout!(
-        "startTimeout",
-        start_timeout,
-        "60",
-        "How long a new instance has to accept its first connection."
-    ),
-    timeout!(
-        "drainTimeout",
-        drain_timeout,
-        "30",
-        "How long open connections can delay the stop signal."
-    ),
-    timeout!(
-        "drainQuiet",
-        drain_quiet,
-        "5",
-        "How long an answered, silent connection can hold up a drain that somebody waits for."
-    ),
-    Key {
-        name: "stopSignal",
-        kind: Kind::Signal,
-        help: "The signal that asks every process of an instance to exit.",
-        default: Unset::Is("TERM"),
-        needs: None,
-        set: |app, value| value::stop_signal(value).map(|signal| app.settings.stop_signal = signal),
-        show: |app| Some(value::signal_name(app.settings.stop_signal).to_owned()),
-    },
-    timeout!(
-        "stopTimeout",
-        stop_timeout,
-        "90",
-        "How long after the stop signal KILL follows."
-    ),
-    Key {
-        name: "logSize",
-        kind: Kind::Size,
-        help: "The size at which the app's log is rotated.",
-        default: Unset::Is("10MB"),
-        needs: None,
-        set: |app, value| {
-            value::limit(value, units::size)
-                .map(|size| app.settings.log_size = size.and_then(NonZeroU64::new))
-        },
+        name: "hooks",
+        kind: Kind::Table(r#"{ ready = "./register.sh" }"#, || about(tables::HOOKS)),
+        help: "Commands to run as instances come and go.",
+        default: Means("none"),
+        needs: Some(needs::SERVER),
+        set: |app, value| tables::read(value, "hooks", tables::HOOKS, &mut app.settings.hooks),
+        clear: |settings| settings.hooks.clear(),
         show: |app| {
-            or_off(
+            list(
                 app.settings
-                    .log_size
-                    .map(|size| units::exact_size(size.get())),
+                    .hooks
+                    .iter()
+                    .map(|(hook, command)| format!("{} = {command}", hook.name())),
             )
         },
     },
@@ -311,13 +287,27 @@ impl App {
     }
 }
 
-fn time_limit(value: &Value) -> Result<Option<Duration>, Fault> {
-    Ok(value::limit(value, units::duration)?.filter(|limit| !limit.is_zero()))
+fn small_count(value: &Value) -> Result<Option<NonZeroU32>, Fault> {
+    Ok(NonZeroU32::new(value::count(value, i32::MAX as u64)? as u32))
 }
 
-/// 0 where the limit is off.
-fn count(value: &Value, max: u64) -> Result<u64, Fault> {
-    Ok(value::limit(value, |text| units::whole(text, max))?.unwrap_or(0))
+/// An empty text undoes what `[defaults]` has set.
+fn optional_text(value: &Value) -> Result<Option<String>, Fault> {
+    Ok(Some(value::text(value)?.into_owned()).filter(|text| !text.is_empty()))
+}
+
+fn group_name(value: &Value) -> Result<Option<Arc<str>>, Fault> {
+    let name = optional_text(value)?.filter(|_| !value::is_off(value));
+    name.iter().try_for_each(|name| super::name::check(name))?;
+    Ok(name.map(Arc::from))
+}
+
+fn shown(value: &Option<impl ToString>) -> Option<String> {
+    value.as_ref().map(ToString::to_string)
+}
+
+fn size(limit: &Option<NonZeroU64>) -> Option<String> {
+    or_off(limit.map(|size| units::exact_size(size.get())))
 }
 
 fn port(value: &Value) -> Result<NonZeroU16, Fault> {

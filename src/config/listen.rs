@@ -1,8 +1,9 @@
 //! The forms of `listen`. Nothing here asks DNS, and only an address that says so is
 //! reachable from other machines.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use ipnet::IpNet;
 use toml::de::DeValue;
 
 use super::app::{Address, Listen};
@@ -12,6 +13,8 @@ use super::value::{self, Value};
 
 /// The limit of sd_listen_fds(3) on a descriptor's name.
 const MAX_NAME: usize = 255;
+/// The kernel's filter for them must fit the 20 kB that older kernels give a socket.
+const MAX_NETWORKS: usize = 64;
 
 /// Each entry with its offset in the file. Paths may still be relative.
 pub(super) fn parse(value: &Value) -> Result<Vec<(Listen, usize)>, Fault> {
@@ -48,6 +51,67 @@ fn one(name: Option<&str>, value: &Value) -> Result<(Listen, usize), Fault> {
     ))
 }
 
+pub(super) fn upstream(value: &Value) -> Result<Address, Fault> {
+    match address(value::text(value)?.trim())? {
+        Address::Udp(_) => Err(Fault::new("zso does not relay UDP")),
+        address if address.port() == Some(0) => Err(Fault::new("nothing listens on port 0")),
+        address => Ok(address),
+    }
+}
+
+/// The value of `allowFrom`, with `None` for everyone.
+pub(super) fn networks(value: &Value) -> Result<Option<Vec<IpNet>>, Fault> {
+    if value::is_off(value) {
+        return Ok(None);
+    }
+    let items = match value.get_ref() {
+        DeValue::Array(items) => items,
+        _ => std::slice::from_ref(value),
+    };
+    let mut networks = Vec::new();
+    for item in items {
+        for word in value::text(item)?
+            .split([',', ' '])
+            .filter(|word| !word.is_empty())
+        {
+            networks.extend(network(word).map_err(|fault| fault.at(item.span().start))?);
+        }
+    }
+    let networks = IpNet::aggregate(&networks);
+    match networks.len() {
+        0 => Err(Fault::new("an empty list would let nobody in")),
+        1..=MAX_NETWORKS => Ok(Some(networks)),
+        _ => Err(
+            Fault::new(format!("there are more than {MAX_NETWORKS} ranges"))
+                .hint("use the firewall for so many"),
+        ),
+    }
+}
+
+fn network(word: &str) -> Result<Vec<IpNet>, Fault> {
+    if word.eq_ignore_ascii_case("localhost") {
+        return Ok(vec![
+            IpAddr::from(Ipv4Addr::LOCALHOST).into(),
+            IpAddr::from(Ipv6Addr::LOCALHOST).into(),
+        ]);
+    }
+    let network = word
+        .parse()
+        .or_else(|_| word.parse::<IpAddr>().map(IpNet::from))
+        .map_err(|_| {
+            Fault::new(format!("{} is not an address or a range", quoted(word)))
+                .hint("host names are not looked up; write \"10.0.0.1\" or \"10.0.0.0/8\"")
+        })?;
+    // The kernel shows such a client's packets as IPv4.
+    Ok(vec![match (
+        network.addr().to_canonical(),
+        network.prefix_len().checked_sub(96),
+    ) {
+        (ip @ IpAddr::V4(_), Some(length)) => IpNet::new_assert(ip, length),
+        _ => network,
+    }])
+}
+
 fn check_name(name: &str) -> Result<(), Fault> {
     let is_allowed = |byte| matches!(byte, b' '..=b'~') && byte != b':';
     if (1..=MAX_NAME).contains(&name.len()) && name.bytes().all(is_allowed) {
@@ -72,12 +136,10 @@ fn address(text: &str) -> Result<Address, Fault> {
     {
         return unix(text);
     }
-    if without_scheme(text, "udp:").is_some() {
-        return Err(Fault::new(
-            "zso listens on TCP and Unix sockets, not on UDP",
-        ));
+    if let Some(address) = without_scheme(text, "udp:") {
+        return inet(address).map(Address::Udp);
     }
-    tcp(without_scheme(text, "tcp:").unwrap_or(text)).map(Address::Tcp)
+    inet(without_scheme(text, "tcp:").unwrap_or(text)).map(Address::Tcp)
 }
 
 fn without_scheme<'a>(text: &'a str, scheme: &str) -> Option<&'a str> {
@@ -105,7 +167,7 @@ fn unix(path: &str) -> Result<Address, Fault> {
     Ok(Address::Unix(value::path(path)?.into()))
 }
 
-fn tcp(text: &str) -> Result<SocketAddr, Fault> {
+fn inet(text: &str) -> Result<SocketAddr, Fault> {
     if let Ok(address) = text.parse::<SocketAddr>() {
         // ::ffff:1.2.3.4 is 1.2.3.4, and must clash with it.
         return Ok(match address.ip().to_canonical() {
@@ -160,6 +222,7 @@ mod tests {
             ("[fe80::1%2]:80", "[fe80::1%2]:80"),
             ("[::ffff:10.0.0.1]:80", "10.0.0.1:80"),
             ("tcp://10.0.0.1:80", "10.0.0.1:80"),
+            ("udp:69", "udp:127.0.0.1:69"),
             ("TCP:80", "127.0.0.1:80"),
             ("unix:app.sock", "unix:app.sock"),
             ("unix:///run/a.sock", "unix:/run/a.sock"),
@@ -182,7 +245,6 @@ mod tests {
             ("::1:80", "[::1]:8080"),
             (":::8080", "[::1]:8080"),
             ("http://localhost:80", "is a URL"),
-            ("udp:69", "UDP"),
             ("unix:", "file name"),
             ("unix:/run/", "file name"),
             ("unix:@app", "abstract"),

@@ -3,6 +3,7 @@
 //!
 //! Every key of an app is one entry of the table in `keys`.
 
+mod account;
 mod app;
 mod claims;
 mod command;
@@ -14,28 +15,39 @@ mod file;
 mod flags;
 mod import;
 mod keys;
+mod kind;
 mod listen;
 mod name;
+mod needs;
+mod settings;
 mod shell;
 mod spelling;
+mod tables;
 mod units;
 mod value;
 mod verify;
 
-pub use app::{Address, App, Command, Handoff, Lifecycle, Listen, Settings};
+pub use account::Identity;
+pub use app::{Address, App, Command, Listen};
 pub use command::program_paths;
 pub use document::load;
 pub use env_file::read_env_file;
 pub use error::Error;
-pub use file::read_text;
+pub use file::{read_file, read_text};
 pub use flags::{Flags, from_flags};
 pub use import::import;
+pub use settings::{
+    BreakerRules, Check, Fallback, Handoff, Health, Hook, Limits, Priority, Ready,
+    SelfPreservation, Settings,
+};
 pub use spelling::nearest;
 pub use units::human;
 pub use verify::verify;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Config {
     /// In the order of the file.
     pub apps: Vec<App>,
+    pub limits: Limits,
+    pub self_preservation: SelfPreservation,
 }

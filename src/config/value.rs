@@ -3,13 +3,14 @@
 
 use std::borrow::Cow;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use toml::Spanned;
 use toml::de::DeValue;
 
 use super::error::{Fault, quoted};
-use super::spelling;
+use super::{spelling, units};
 
 pub(super) type Value<'a> = Spanned<DeValue<'a>>;
 
@@ -116,6 +117,34 @@ pub(super) fn limit<T>(
         return Ok(None);
     }
     parse(text).map(Some)
+}
+
+pub(super) fn time_limit(value: &Value) -> Result<Option<Duration>, Fault> {
+    Ok(limit(value, units::duration)?.filter(|limit| !limit.is_zero()))
+}
+
+/// 0 where the limit is off.
+pub(super) fn count(value: &Value, max: u64) -> Result<u64, Fault> {
+    Ok(limit(value, |text| units::whole(text, max))?.unwrap_or(0))
+}
+
+pub(super) fn boolean(value: &Value) -> Result<bool, Fault> {
+    let words = [
+        ("true", true),
+        ("yes", true),
+        ("on", true),
+        ("1", true),
+        ("false", false),
+        ("no", false),
+        ("off", false),
+        ("0", false),
+    ];
+    choice(value, &words)
+}
+
+/// Whether the value is a word that undoes what `[defaults]` has set.
+pub(super) fn is_off(value: &Value) -> bool {
+    limit(value, |_| Ok(())).is_ok_and(|limit| limit.is_none())
 }
 
 /// A path with `~` expanded. It may still be relative.

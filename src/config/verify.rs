@@ -8,9 +8,9 @@ use std::path::Path;
 
 use nix::unistd::{AccessFlags, eaccess};
 
-use super::app::{Address, App, Settings};
+use super::app::{Address, App};
 use super::error::quoted;
-use super::{Config, Error, program_paths, read_env_file};
+use super::{Config, Error, Fallback, Identity, Settings, program_paths, read_env_file, read_file};
 
 /// The `PATH` that each `envFile` sets, so that one shared by many apps is read once.
 type EnvFiles<'a> = HashMap<&'a Path, Result<Option<String>, Error>>;
@@ -40,6 +40,19 @@ fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
     match path_var(&app.settings, env_files) {
         Ok(path_var) => problems.extend(program(app, path_var).err()),
         Err(error) => problems.push(format!("bad envFile: {error}")),
+    }
+    let identity = Identity::of(&app.settings);
+    problems.extend(
+        identity
+            .and_then(|identity| app.settings.socket_owner.resolve(identity.as_ref()))
+            .err(),
+    );
+    if let Fallback::File { path, .. } = &app.settings.fallback {
+        problems.extend(
+            read_file(path, Fallback::MAX_FILE)
+                .err()
+                .map(|error| format!("bad fallback: {error}")),
+        );
     }
     for listen in &app.listen {
         if let Address::Unix(path) = &listen.address
@@ -71,12 +84,19 @@ fn path_var<'a>(
     Ok(find(&settings.env)
         .or(from_file)
         .map(OsString::from)
-        .or_else(|| std::env::var_os("PATH")))
+        .or_else(|| match Identity::of(settings) {
+            Ok(Some(_)) => Some(Identity::PATH.into()),
+            Ok(None) | Err(_) => std::env::var_os("PATH"),
+        }))
 }
 
 fn program(app: &App, path_var: Option<OsString>) -> Result<(), String> {
     let dir = &app.settings.dir;
-    let program = app.command.program();
+    let program = app
+        .settings
+        .program
+        .clone()
+        .unwrap_or_else(|| app.command.program());
     let mut denied = None;
     for path in program_paths(&program, path_var.as_deref()) {
         let path = dir.join(path.strip_prefix(".").unwrap_or(&path));

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
@@ -12,6 +13,7 @@ use netlink_packet_sock_diag::{SockDiagMessage, constants};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::protocol::{Connection, Stage};
+use crate::sys::socket::inode;
 
 /// A connection on one of zso's addresses.
 #[derive(Debug, Clone, Copy)]
@@ -19,17 +21,36 @@ pub struct Seen {
     pub connection: Connection,
     /// 0 while no process has it: before `accept`, and after `close`.
     pub inode: u64,
-    pub peer: Option<SocketAddr>,
+    pub peer: Option<Peer>,
+}
+
+/// The other end of a connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    Inet(SocketAddr),
+    /// With its inode, which is 0 once it is closed.
+    Unix(u64),
+}
+
+impl Peer {
+    /// How a socket of zso's own shows as the other end.
+    pub fn of(socket: &Socket) -> Peer {
+        let inet = socket
+            .local_addr()
+            .ok()
+            .and_then(|address| address.as_socket());
+        inet.map_or_else(
+            || Peer::Unix(inode(socket.as_fd())),
+            |own| Peer::Inet((own.ip(), own.port()).into()),
+        )
+    }
 }
 
 impl Seen {
-    /// The kernel keeps no counters for a Unix connection, so it never counts as answered.
-    pub fn unix(inode: u64) -> Seen {
+    /// A connection for which the kernel keeps no counters, as for a Unix one.
+    pub fn opaque(inode: u64) -> Seen {
         Seen {
-            connection: Connection {
-                id: inode,
-                stage: Stage::Unanswered,
-            },
+            connection: Connection::unanswered(inode),
             inode,
             peer: None,
         }
@@ -54,19 +75,16 @@ impl Diag {
         let states =
             State::all() - State::LISTEN - State::TIME_WAIT - State::CLOSE - State::SYN_SENT;
         let mut seen = Vec::new();
-        self.tcp(address, states, |socket| {
+        self.inet(constants::IPPROTO_TCP, address, states, |socket| {
             let id = &socket.header.socket_id;
             if address.ip().is_unspecified() || id.source_address == address.ip() {
-                let connection = Connection {
-                    id: u64::from_ne_bytes(id.cookie),
-                    stage: stage(socket),
-                };
+                let connection = connection(socket);
                 let peer =
                     SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
                 seen.push(Seen {
                     connection,
                     inode: socket.header.inode.into(),
-                    peer: Some(peer),
+                    peer: Some(Peer::Inet(peer)),
                 });
             }
         })?;
@@ -77,17 +95,21 @@ impl Diag {
     pub fn handshaking_ports(&self) -> Vec<u16> {
         let mut ports = Vec::new();
         for any in every_family(0) {
-            let _ = self.tcp(any, inet::StateFlags::SYN_RECV, |socket| {
-                ports.push(socket.header.socket_id.source_port)
-            });
+            let _ = self.inet(
+                constants::IPPROTO_TCP,
+                any,
+                inet::StateFlags::SYN_RECV,
+                |socket| ports.push(socket.header.socket_id.source_port),
+            );
         }
         ports
     }
 
     /// The sockets in `states` with the family and the port, unless 0, of `address`. The IPv4 clients of
     /// a dual-stack listener belong to its family.
-    pub fn tcp(
+    pub fn inet(
         &self,
+        protocol: u8,
         address: SocketAddr,
         states: inet::StateFlags,
         mut each: impl FnMut(&InetResponse),
@@ -98,7 +120,7 @@ impl Diag {
         };
         let request = InetRequest {
             family,
-            protocol: constants::IPPROTO_TCP,
+            protocol,
             extensions: inet::ExtensionFlags::INFO,
             states,
             socket_id: SocketId {
@@ -115,7 +137,7 @@ impl Diag {
 
     /// Every Unix socket that a process has, with the file that it is bound to.
     pub fn unix_sockets(&self) -> io::Result<Vec<UnixResponse>> {
-        self.unix(0, ShowFlags::VFS, NLM_F_DUMP)
+        self.unix(0, ShowFlags::VFS | ShowFlags::PEER, NLM_F_DUMP)
     }
 
     pub fn unix_queue_length(&self, inode: u32) -> io::Result<u32> {
@@ -194,23 +216,28 @@ pub(super) fn every_family(port: u16) -> [SocketAddr; 2] {
     ]
 }
 
-fn stage(socket: &InetResponse) -> Stage {
+fn connection(socket: &InetResponse) -> Connection {
     let header = &socket.header;
     let info = socket.nlas.iter().find_map(|nla| match nla {
         Nla::TcpInfo(info) => Some(info),
         _ => None,
     });
-    match info {
+    let since = |ms: u32| Duration::from_millis(ms.into());
+    let stage = match info {
         // With TCP Fast Open a process can hold a connection in this state.
         _ if header.state == constants::TCP_SYN_RECV && header.inode == 0 => Stage::HalfOpen,
         Some(info) if header.recv_queue == 0 && header.send_queue == 0 && spoke_last(info) => {
-            let since = |ms: u32| Duration::from_millis(ms.into());
             Stage::Answered {
                 since_request: since(info.last_data_recv),
-                silent: since(info.last_data_sent),
             }
         }
         _ => Stage::Unanswered,
+    };
+    let silent = since(info.map_or(0, |info| info.last_data_sent.min(info.last_data_recv)));
+    Connection {
+        id: u64::from_ne_bytes(header.socket_id.cookie),
+        stage,
+        silent,
     }
 }
 

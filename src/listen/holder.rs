@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use netlink_packet_sock_diag::constants::{IPPROTO_TCP, IPPROTO_UDP};
 use netlink_packet_sock_diag::inet::StateFlags;
 use nix::unistd::{Uid, User};
 use procfs::process::{FDTarget, all_processes};
@@ -14,9 +15,14 @@ pub fn holder(address: &Address, diag: &Diag) -> Option<String> {
     let mut inodes = Vec::new();
     let mut uid = None;
     match address {
-        Address::Tcp(wanted) => {
+        Address::Tcp(wanted) | Address::Udp(wanted) => {
+            let protocol = if address.is_udp() {
+                IPPROTO_UDP
+            } else {
+                IPPROTO_TCP
+            };
             for any in every_family(wanted.port()) {
-                let _ = diag.tcp(any, StateFlags::all(), |socket| {
+                let _ = diag.inet(protocol, any, StateFlags::all(), |socket| {
                     let ip = socket.header.socket_id.source_address.to_canonical();
                     let overlaps =
                         ip == wanted.ip() || ip.is_unspecified() || wanted.ip().is_unspecified();

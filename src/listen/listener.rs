@@ -1,134 +1,273 @@
-//! One address of an app: its lanes, which of them new clients reach, and what waits in each.
+//! One address of an app: its lanes, and which of them new clients reach.
 //!
-//! A lane is never closed while the address is served, because a handshake in flight ends on
-//! the lane where it began.
+//! A TCP lane is never closed while the address is served, because a handshake in flight ends
+//! on the lane where it began.
 
 use std::io;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
-use std::time::Duration;
+use std::sync::Arc;
 
-use netlink_packet_sock_diag::unix::UnixResponse;
-use netlink_packet_sock_diag::unix::nlas::Nla;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::PollFlags;
-use socket2::{SockAddr, Socket, Type};
+use socket2::Socket;
 
-use super::diag::{Diag, Seen};
+use super::inet::Port;
+use super::programs::{self, Barred};
 use super::tally::Tally;
-use super::tcp;
-use super::unix::SocketPath;
+use super::unix::{Ownership, SocketPath};
 use crate::config::{Address, Settings};
-use crate::protocol::{Lane, PerLane, Queue};
+use crate::protocol::{Lane, PerLane, Share};
 use crate::sys::signals::arrival_signal;
-use crate::sys::socket::{self as sys, inode};
-
-/// A connection to this machine is made inside the call, unless a firewall drops it.
-const PROBE_TIMEOUT: Duration = Duration::from_millis(10);
+use crate::sys::socket::{self as sys, Program};
 
 pub struct Listener {
-    place: Place,
-    lanes: PerLane<Option<Socket>>,
+    pub(super) place: Place,
+    pub(super) lanes: PerLane<Option<Socket>>,
     pub tallies: PerLane<Tally>,
-    backlog: i32,
-    front: Lane,
-    sealed: bool,
+    pub(super) settings: Arc<Settings>,
+    pub(super) front: Lane,
+    /// Of the new clients, those that go to the other lane.
+    pub(super) share: Share,
+    pub(super) sealed: bool,
 }
 
-enum Place {
-    Tcp { address: SocketAddr, eldest: Lane },
+pub(super) enum Place {
+    Inet(Port),
     Unix(Box<SocketPath>),
 }
 
 impl Listener {
+    /// `closing` are listeners of zso's own on the same port, with which this one may overlap.
     pub fn bind(
         address: &Address,
-        settings: &Settings,
+        settings: &Arc<Settings>,
+        owner: Ownership,
         state_dir: &Rc<OwnedFd>,
+        closing: &[&Listener],
     ) -> io::Result<Listener> {
-        let (place, lanes) = match address {
-            Address::Tcp(address) => {
-                let (first, address) = tcp::bind_first(*address)?;
-                (
-                    Place::Tcp {
-                        address,
-                        eldest: Lane::A,
-                    },
-                    [Some(first), None],
-                )
-            }
-            Address::Unix(path) => {
-                let mut path = SocketPath::new(path, settings.socket_mode, state_dir)?;
-                let lanes = path.bind_lanes()?.0.map(Some);
+        let (place, lanes) = match *address {
+            Address::Tcp(inet) | Address::Udp(inet) => (
+                Place::Inet(Port {
+                    address: inet,
+                    is_udp: address.is_udp(),
+                    eldest: Lane::A,
+                }),
+                PerLane::default(),
+            ),
+            Address::Unix(ref path) => {
+                let mut path = SocketPath::new(path, settings.socket_mode, owner, state_dir)?;
+                let lanes = PerLane(path.bind_lanes()?.0.map(Some));
                 (Place::Unix(Box::new(path)), lanes)
             }
         };
-        // The kernel lowers the backlog to its maximum.
-        let backlog = settings
-            .backlog
-            .map_or(u32::MAX, NonZeroU32::get)
-            .try_into()
-            .unwrap_or(i32::MAX);
-        for lane in lanes.iter().flatten() {
-            open(lane, backlog)?;
-        }
-        let (lanes, tallies) = (PerLane(lanes), PerLane::default());
-        Ok(Listener {
+        let (tallies, settings) = (PerLane::default(), settings.clone());
+        let mut listener = Listener {
             place,
             lanes,
             tallies,
-            backlog,
+            settings,
             front: Lane::A,
+            share: Share::NONE,
             sealed: false,
-        })
+        };
+        for lane in listener.lanes.0.iter().flatten() {
+            arm(lane)?;
+            listener.listen(lane)?;
+        }
+        if !listener.is_unix() {
+            let closing: Vec<&Socket> = closing
+                .iter()
+                .flat_map(|other| other.lanes.0.iter().flatten())
+                .collect();
+            listener.lanes[Lane::A] = listener.new_lane(&closing)?;
+        }
+        Ok(listener)
+    }
+
+    /// Takes on the settings of a reloaded file, or of another app.
+    pub fn configure(&mut self, settings: &Arc<Settings>, owner: Ownership) -> io::Result<()> {
+        let old = std::mem::replace(&mut self.settings, settings.clone());
+        match &mut self.place {
+            Place::Unix(path) => path.set_access(settings.socket_mode, owner)?,
+            Place::Inet(_) if old.allow_from != settings.allow_from => self.filter(None)?,
+            Place::Inet(_) => {}
+        }
+        let mut open = self
+            .lanes
+            .0
+            .iter()
+            .flatten()
+            .filter(|lane| !sys::is_shut(lane.as_fd()));
+        open.try_for_each(|lane| self.listen(lane))
+    }
+
+    /// Lets go of its own copy of settings that are equal to these.
+    pub fn share_settings(&mut self, settings: &Arc<Settings>) {
+        self.settings = settings.clone();
+    }
+
+    pub fn front(&self) -> Lane {
+        self.front
     }
 
     /// The address with its real port.
     pub fn address(&self) -> Address {
         match &self.place {
-            Place::Tcp { address, .. } => Address::Tcp(*address),
+            Place::Inet(port) => port.address(),
             Place::Unix(path) => Address::Unix(path.path().into()),
         }
+    }
+
+    pub fn is_udp(&self) -> bool {
+        matches!(self.place, Place::Inet(Port { is_udp: true, .. }))
+    }
+
+    pub fn is_unix(&self) -> bool {
+        matches!(self.place, Place::Unix(_))
     }
 
     pub fn socket(&self, lane: Lane) -> Option<BorrowedFd<'_>> {
         self.lanes[lane].as_ref().map(Socket::as_fd)
     }
 
-    /// Sends new clients to `front`, making that lane first if need be.
-    pub fn steer(&mut self, front: Lane) -> io::Result<()> {
-        match (&self.place, &self.lanes[front], &self.lanes[!front]) {
-            (&Place::Tcp { address, eldest }, None, Some(first)) => {
-                let lane = tcp::bind_second(first, address)?;
-                if self.sealed {
-                    sys::make_unreachable(lane.as_fd())?;
-                }
-                open(&lane, self.backlog)?;
-                tcp::steer(self.lanes[front].insert(lane), front, eldest)?;
-            }
-            _ if self.sealed => {}
-            (Place::Unix(path), ..) => path.point_to(front)?,
-            (&Place::Tcp { eldest, .. }, Some(lane), Some(_)) => tcp::steer(lane, front, eldest)?,
-            (Place::Tcp { .. }, _, None) => {}
+    /// Makes the lane, unless it exists. The second is made when it is first needed.
+    pub fn open(&mut self, lane: Lane) -> io::Result<()> {
+        if self.lanes[lane].is_none() {
+            self.lanes[lane] = self.new_lane(&[])?;
+            self.point(None)?;
         }
-        self.front = front;
         Ok(())
+    }
+
+    /// Filter and signals come first, so that no stranger gets in and no client goes uncounted.
+    fn new_lane(&mut self, others: &[&Socket]) -> io::Result<Option<Socket>> {
+        let Place::Inet(mut port) = self.place else {
+            return Ok(None);
+        };
+        let socket = port.socket()?;
+        if self.is_filtered() {
+            sys::attach(socket.as_fd(), Program::Filter, &self.filter_program(None))?;
+        }
+        arm(&socket)?;
+        let beside: Vec<&Socket> = self
+            .lanes
+            .0
+            .iter()
+            .flatten()
+            .chain(others.iter().copied())
+            .collect();
+        if beside.is_empty() {
+            port.bind_first(&socket)?
+        } else {
+            port.bind_beside(&socket, &beside)?
+        }
+        if self.sealed && self.barred() == Barred::Nothing {
+            sys::make_unreachable(socket.as_fd())?;
+        }
+        self.listen(&socket)?;
+        self.place = Place::Inet(port);
+        Ok(Some(socket))
+    }
+
+    /// The kernel lowers the backlog to its maximum.
+    fn listen(&self, lane: &Socket) -> io::Result<()> {
+        if self.is_udp() {
+            Ok(())
+        } else {
+            lane.listen(self.backlog() as i32)
+        }
+    }
+
+    pub(super) fn backlog(&self) -> u32 {
+        self.settings
+            .backlog
+            .map_or(i32::MAX as u32, NonZeroU32::get)
+    }
+
+    /// Sends new clients to `front`, and `share` of them to the other lane. A Unix path cannot
+    /// be shared.
+    pub fn steer(&mut self, front: Lane, share: Share) -> io::Result<()> {
+        let before = (self.front, self.share);
+        (self.front, self.share) = (front, share);
+        let steered = if self.lanes[front].is_none() {
+            self.open(front)
+        } else {
+            self.point(None)
+        };
+        if self.lanes[front].is_none() {
+            (self.front, self.share) = before;
+        }
+        steered
+    }
+
+    /// Tells the kernel where new clients go.
+    pub(super) fn point(&self, exception: Option<(SocketAddr, Lane)>) -> io::Result<()> {
+        match (
+            &self.place,
+            &self.lanes[self.front],
+            &self.lanes[!self.front],
+        ) {
+            (Place::Unix(path), ..) if !self.sealed => path.point_to(self.front),
+            (Place::Inet(port), Some(front), Some(back)) => {
+                // A lane that was shut down has left the group.
+                let member = if sys::is_shut(front.as_fd()) {
+                    back
+                } else {
+                    front
+                };
+                port.steer(member, self.front, self.share, exception)
+            }
+            (Place::Unix(_) | Place::Inet(_), ..) => Ok(()),
+        }
     }
 
     /// Turns new clients away for good. Those that are queued can still be served.
     pub fn seal(&mut self) -> io::Result<()> {
         self.sealed = true;
         match &self.place {
-            Place::Tcp { .. } => {
-                for lane in self.lanes.0.iter().flatten() {
-                    sys::make_unreachable(lane.as_fd())?;
-                }
-            }
             Place::Unix(path) => path.withdraw(),
+            Place::Inet(_) if self.barred() != Barred::Nothing => self.filter(None)?,
+            Place::Inet(_) => self
+                .lanes
+                .0
+                .iter()
+                .flatten()
+                .try_for_each(|lane| sys::make_unreachable(lane.as_fd()))?,
         }
         Ok(())
+    }
+
+    /// Making a socket unreachable refuses clients at once, but it would also stop a UDP app's
+    /// replies, and keep zso from relaying the clients that wait for an app to be ready.
+    fn barred(&self) -> Barred {
+        match self.sealed {
+            true if self.is_udp() => Barred::Everything,
+            true if self.settings.holds_clients_back() => Barred::NewConnections,
+            true | false => Barred::Nothing,
+        }
+    }
+
+    pub(super) fn is_filtered(&self) -> bool {
+        self.settings.allow_from.is_some() || self.barred() != Barred::Nothing
+    }
+
+    fn filter_program(&self, exception: Option<SocketAddr>) -> Vec<libc::sock_filter> {
+        programs::filter(
+            self.settings.allow_from.as_deref(),
+            self.barred(),
+            exception,
+        )
+    }
+
+    pub(super) fn filter(&self, exception: Option<SocketAddr>) -> io::Result<()> {
+        let program = self.filter_program(exception);
+        self.lanes
+            .0
+            .iter()
+            .flatten()
+            .try_for_each(|lane| sys::attach(lane.as_fd(), Program::Filter, &program))
     }
 
     /// Whether an app has called `shutdown` on the lane.
@@ -136,27 +275,33 @@ impl Listener {
         self.socket(lane).is_some_and(sys::is_shut)
     }
 
-    /// Makes a lane listen again that an app has shut down.
+    /// Makes a lane usable again that an app has shut down or, with UDP, connected to one client.
     pub fn revive(&mut self, lane: Lane) -> io::Result<()> {
-        if !self.is_shut(lane) {
+        let connected = self.is_udp()
+            && self.lanes[lane]
+                .as_ref()
+                .is_some_and(|socket| socket.peer_addr().is_ok());
+        if !self.is_shut(lane) && !connected {
             return Ok(());
         }
         self.tallies[lane] = Tally::default();
         match &mut self.place {
-            Place::Tcp { eldest, .. } => {
+            // The new socket joins last, and takes the old one's place when that leaves.
+            Place::Inet(Port { is_udp: true, .. }) => self.lanes[lane] = self.new_lane(&[])?,
+            Place::Inet(port) => {
                 // The lane has left the group and joins it last. The program must know that
                 // before the lane can be picked.
                 if let Some(other) = &self.lanes[!lane] {
-                    *eldest = !lane;
-                    tcp::steer(other, self.front, *eldest)?;
+                    port.eldest = !lane;
+                    port.steer(other, self.front, self.share, None)?;
                 }
             }
             Place::Unix(path) => self.lanes[lane] = Some(path.bind_again(lane)?),
         }
         self.lanes[lane]
             .iter()
-            .try_for_each(|socket| open(socket, self.backlog))?;
-        self.steer(self.front)
+            .try_for_each(|socket| arm(socket).and_then(|()| self.listen(socket)))?;
+        self.point(None)
     }
 
     /// Undoes what an app may have done to the lane that it shares with zso: turned its
@@ -170,124 +315,14 @@ impl Listener {
             arm(socket)?;
         }
         if !self.is_shut(lane) {
-            socket.listen(self.backlog)?;
+            self.listen(socket)?;
         }
-        match &self.place {
-            Place::Unix(path) if !self.sealed => path.point_to(self.front),
-            Place::Unix(_) | Place::Tcp { .. } => Ok(()),
-        }
-    }
-
-    /// Read the arrival signals first.
-    pub fn look(&mut self, lane: Lane, diag: &Diag) -> Queue {
-        let length = self.queue_length(lane, diag);
-        self.tallies[lane].look(length)
-    }
-
-    /// How many clients wait, without using up what the next look has to tell.
-    pub fn waiting(&mut self, lane: Lane, diag: &Diag) -> u32 {
-        let length = self.queue_length(lane, diag);
-        self.tallies[lane].compare(length)
-    }
-
-    fn queue_length(&self, lane: Lane, diag: &Diag) -> u32 {
-        let Some(socket) = self.socket(lane) else {
-            return 0;
-        };
-        let any = || sys::poll_now(socket, PollFlags::POLLIN) == PollFlags::POLLIN;
-        let length = match &self.place {
-            Place::Tcp { .. } => sys::accept_queue_length(socket),
-            Place::Unix(_) if any() => diag.unix_queue_length(inode(socket) as u32),
-            Place::Unix(_) => Ok(0),
-        };
-        length.unwrap_or_else(|_| any().into())
-    }
-
-    /// Where zso itself reaches the front lane.
-    pub fn reachable(&self) -> io::Result<SockAddr> {
-        match &self.place {
-            Place::Tcp { address, .. } => Ok(tcp::reachable(*address).into()),
-            Place::Unix(path) => path.address(),
+        if self.is_unix() {
+            self.point(None)
+        } else {
+            Ok(())
         }
     }
-
-    /// Connects and hangs up, if the queue is empty, so that an app has something to accept.
-    pub fn probe(&mut self, diag: &Diag) -> io::Result<()> {
-        if self.queue_length(self.front, diag) == 0 {
-            let address = self.reachable()?;
-            Socket::new(address.domain(), Type::STREAM, None)?
-                .connect_timeout(&address, PROBE_TIMEOUT)?;
-            self.tallies[self.front].probe();
-        }
-        Ok(())
-    }
-
-    /// Takes one client from the lane's queue.
-    pub fn accept(&mut self, lane: Lane) -> io::Result<Socket> {
-        let socket = self.lanes[lane].as_ref().ok_or(io::ErrorKind::WouldBlock)?;
-        // An app that has the lane may want it blocking, and could take the client first.
-        let blocking = !socket.nonblocking()?;
-        if blocking {
-            sys::set_nonblocking(socket.as_fd(), true)?;
-        }
-        let client = socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
-        if blocking {
-            sys::set_nonblocking(socket.as_fd(), false)?;
-        }
-        let (client, _) = client?;
-        self.tallies[lane].remove();
-        Ok(client)
-    }
-
-    /// The connections of both lanes, but for those of Unix clients in other network
-    /// namespaces, which the kernel files under the client's.
-    pub fn connections(&self, diag: &Diag) -> io::Result<Vec<Seen>> {
-        if let Place::Tcp { address, .. } = self.place {
-            return diag.tcp_connections(address);
-        }
-        // An accepted socket is bound to the same file as its listener.
-        fn file(socket: &UnixResponse) -> Option<&Nla> {
-            socket.nlas.iter().find(|nla| matches!(nla, Nla::Vfs(_)))
-        }
-        let sockets = diag.unix_sockets()?;
-        let lanes: Vec<u64> = self
-            .lanes
-            .0
-            .iter()
-            .flatten()
-            .map(|lane| inode(lane.as_fd()))
-            .collect();
-        let (lanes, others): (Vec<_>, Vec<_>) = sockets
-            .iter()
-            .partition(|socket| lanes.contains(&socket.header.inode.into()));
-        let files: Vec<&Nla> = lanes.into_iter().filter_map(file).collect();
-        let accepted = others
-            .into_iter()
-            .filter(|socket| file(socket).is_some_and(|f| files.contains(&f)));
-        Ok(accepted
-            .map(|socket| Seen::unix(socket.header.inode.into()))
-            .collect())
-    }
-
-    /// Whether `socket` is a Unix connection that was accepted from this address.
-    pub fn has_accepted(&self, socket: &Socket) -> bool {
-        let name = |socket: &Socket| socket.local_addr().ok().filter(SockAddr::is_unix);
-        let is_lane = |own: SockAddr| {
-            self.lanes
-                .0
-                .iter()
-                .flatten()
-                .filter_map(name)
-                .any(|lane| lane == own)
-        };
-        socket.is_listener().is_ok_and(|listens| !listens) && name(socket).is_some_and(is_lane)
-    }
-}
-
-/// Signals come first, so that no arrival goes uncounted.
-fn open(lane: &Socket, backlog: i32) -> io::Result<()> {
-    arm(lane)?;
-    lane.listen(backlog)
 }
 
 fn arm(lane: &Socket) -> io::Result<()> {

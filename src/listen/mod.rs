@@ -1,20 +1,25 @@
 //! Holds the listening sockets, steers new clients between lanes, and counts and looks at
 //! connections without accepting them.
 
+mod connections;
 mod diag;
+mod folder;
 mod holder;
+mod inet;
 mod listener;
+mod programs;
+mod queue;
 mod tally;
-mod tcp;
 mod unix;
 
 use std::fs::File;
 use std::path::Path;
 use std::rc::Rc;
 
-pub use diag::{Diag, Seen};
+pub use diag::{Diag, Peer, Seen};
 pub use holder::holder;
 pub use listener::Listener;
+pub use unix::Ownership;
 
 use crate::config::{Address, Config};
 
@@ -23,9 +28,17 @@ pub fn remove_dead_sockets(config: &Config, state_dir: &Path) {
     let Ok(state_dir) = File::open(state_dir).map(|dir| Rc::new(dir.into())) else {
         return;
     };
-    for listen in config.apps.iter().flat_map(|app| &app.listen) {
+    for (app, listen) in config
+        .apps
+        .iter()
+        .flat_map(|app| app.listen.iter().map(move |listen| (app, listen)))
+    {
+        let owner = Ownership {
+            distrust: app.settings.user.is_some(),
+            ..Ownership::default()
+        };
         if let Address::Unix(path) = &listen.address
-            && let Ok(path) = unix::SocketPath::new(path, 0, &state_dir)
+            && let Ok(path) = unix::SocketPath::new(path, 0, owner, &state_dir)
         {
             path.remove_dead();
         }

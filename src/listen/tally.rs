@@ -15,8 +15,11 @@ pub struct Tally {
     clients: u32,
     /// zso's probe is at the head of the queue.
     probe_queued: bool,
-    /// The probe's signal has not been read.
-    probe_unheard: bool,
+    /// How many probes' signals have not been read.
+    probes_unheard: u8,
+    /// The memory that a UDP queue took at the last look, and whether a datagram has come since.
+    bytes: u32,
+    grown: bool,
     moved: bool,
     blind: bool,
 }
@@ -24,14 +27,16 @@ pub struct Tally {
 impl Tally {
     pub fn arrive(&mut self) {
         self.expected = self.expected.saturating_add(1);
-        if !take(&mut self.probe_unheard) {
-            self.clients = self.clients.saturating_add(1);
+        self.grown = true;
+        match self.probes_unheard.checked_sub(1) {
+            Some(rest) => self.probes_unheard = rest,
+            None => self.clients = self.clients.saturating_add(1),
         }
     }
 
     /// Some arrivals have raised no signal, or may not have.
     pub fn go_blind(&mut self) {
-        self.blind = true;
+        (self.blind, self.probes_unheard) = (true, 0);
     }
 
     /// zso itself has accepted a connection, perhaps before it has read its signal.
@@ -40,9 +45,29 @@ impl Tally {
         self.probe_queued = false;
     }
 
-    /// zso has connected to the empty queue.
-    pub fn probe(&mut self) {
-        (self.probe_queued, self.probe_unheard) = (true, true);
+    /// zso has connected, as the `first` in the queue or behind others.
+    pub fn probe(&mut self, first: bool) {
+        self.probe_queued |= first;
+        self.probes_unheard = self.probes_unheard.saturating_add(1);
+    }
+
+    /// zso has accepted a connection for the lane's instance.
+    pub fn serve(&mut self) {
+        self.moved = true;
+    }
+
+    /// The kernel tells only the memory that a UDP queue takes. If that has shrunk, or has not
+    /// grown with the arrivals, the app has read some.
+    pub fn estimate_datagrams(&mut self, bytes: u32) -> u32 {
+        let (before, grown) = (
+            std::mem::replace(&mut self.bytes, bytes),
+            take(&mut self.grown),
+        );
+        match bytes {
+            0 => 0,
+            _ if bytes < before || bytes == before && grown => 1,
+            _ => self.expected.max(1) as u32,
+        }
     }
 
     /// The clients that have arrived since the last call.
@@ -75,6 +100,7 @@ impl Tally {
             waiting,
             moved: take(&mut self.moved),
             blind: take(&mut self.blind),
+            ..Queue::default()
         }
     }
 }
@@ -104,7 +130,7 @@ mod tests {
     #[test]
     fn the_probe_is_no_client() {
         let mut tally = Tally::default();
-        tally.probe();
+        tally.probe(true);
         tally.arrive();
         assert_eq!((tally.look(1).waiting, tally.take_clients()), (0, 0));
         tally.arrive();
@@ -114,7 +140,7 @@ mod tests {
             Queue {
                 waiting: 1,
                 moved: true,
-                blind: false
+                ..Queue::default()
             }
         );
     }
@@ -129,7 +155,7 @@ mod tests {
             Queue {
                 waiting: 4,
                 moved: true,
-                blind: false
+                ..Queue::default()
             }
         );
     }

@@ -14,11 +14,21 @@ use std::rc::Rc;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, open, openat, renameat};
 use nix::sys::stat::{FchmodatFlags, FileStat, Mode, SFlag, fchmod, fchmodat, fstat, fstatat};
-use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
+use nix::unistd::{Gid, Uid, UnlinkatFlags, fchownat, geteuid, linkat, unlinkat};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::folder::open_distrusting;
 use crate::protocol::{Lane, PerLane};
 use crate::sys::socket::short_path;
+
+/// Whose socket it is. `None` is zso's own user or group.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Ownership {
+    pub uid: Option<Uid>,
+    pub gid: Option<Gid>,
+    /// The app runs as another user, who may have laid a trap in the path.
+    pub distrust: bool,
+}
 
 pub struct SocketPath {
     path: Box<Path>,
@@ -26,22 +36,38 @@ pub struct SocketPath {
     /// The state folder if links reach it from `dir`, else `dir` itself.
     spare_dir: Rc<OwnedFd>,
     mode: u32,
+    owner: Ownership,
+    /// `path` is known to lead to `dir`.
+    settled: bool,
     inodes: PerLane<Option<libc::ino_t>>,
 }
 
 impl SocketPath {
-    pub fn new(path: &Path, mode: u32, state_dir: &Rc<OwnedFd>) -> io::Result<SocketPath> {
+    pub fn new(
+        path: &Path,
+        mode: u32,
+        owner: Ownership,
+        state_dir: &Rc<OwnedFd>,
+    ) -> io::Result<SocketPath> {
         let parent = path.parent().ok_or(Errno::EISDIR)?;
-        let dir = open(
-            parent,
-            OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
-            Mode::empty(),
-        )?;
+        let (dir, settled) = match owner.distrust && geteuid().is_root() {
+            true => open_distrusting(parent)?,
+            false => (
+                open(
+                    parent,
+                    OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+                    Mode::empty(),
+                )?,
+                true,
+            ),
+        };
         Ok(SocketPath {
             path: path.into(),
             dir: Rc::new(dir),
             spare_dir: Rc::clone(state_dir),
             mode,
+            owner,
+            settled,
             inodes: PerLane::default(),
         })
     }
@@ -66,7 +92,7 @@ impl SocketPath {
 
     fn bind_at_path(&mut self, lane: Lane) -> io::Result<Socket> {
         let socket = self.bind(&self.address()?)?;
-        self.inodes[lane] = Some(self.set_mode(&self.dir, self.name())?);
+        self.inodes[lane] = Some(self.grant(&self.dir, self.name(), None)?);
         let spare = self.spare(Some(lane));
         let keep = |spare_dir: &OwnedFd| {
             let _ = unlinkat(spare_dir, &*spare, UnlinkatFlags::NoRemoveDir);
@@ -93,26 +119,52 @@ impl SocketPath {
         let spare = self.spare(Some(lane));
         let _ = unlinkat(&*self.spare_dir, &*spare, UnlinkatFlags::NoRemoveDir);
         let socket = self.bind(&SockAddr::unix(short_path(self.spare_dir.as_fd(), &spare))?)?;
-        self.inodes[lane] = Some(self.set_mode(&self.spare_dir, &spare)?);
+        self.inodes[lane] = Some(self.grant(&self.spare_dir, &spare, None)?);
         Ok(socket)
     }
 
     fn bind(&self, address: &SockAddr) -> io::Result<Socket> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        // The file is made with the socket's mode, so it is never wider than asked.
-        fchmod(&socket, Mode::from_bits_truncate(self.mode))?;
+        // The file is made with the socket's mode, so nobody else gets in before `grant`.
+        fchmod(&socket, Mode::from_bits_truncate(self.mode & 0o700))?;
         socket.bind(address)?;
         Ok(socket)
     }
 
-    /// Gives the socket file the bits that the umask took, and returns its inode.
-    fn set_mode(&self, dir: &OwnedFd, name: &OsStr) -> io::Result<libc::ino_t> {
+    pub fn set_access(&mut self, mode: u32, owner: Ownership) -> io::Result<()> {
+        (self.mode, self.owner) = (mode, owner);
+        let grant = |lane| {
+            self.grant(&self.spare_dir, &self.spare(Some(lane)), self.inodes[lane])
+                .map(drop)
+        };
+        Lane::BOTH.into_iter().try_for_each(grant)
+    }
+
+    /// Gives a lane's file its owner and its mode, and returns its inode. That is `known`, or
+    /// the file has just been made; anything else is an app's swap, and is left alone.
+    fn grant(
+        &self,
+        dir: &OwnedFd,
+        name: &OsStr,
+        known: Option<libc::ino_t>,
+    ) -> io::Result<libc::ino_t> {
         let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
         let file = openat(dir, name, flags, Mode::empty())?;
         let stat = fstat(&file)?;
-        if !is_socket(&stat) {
-            return Err(Errno::ENOTSOCK.into());
+        let is_new = stat.st_nlink == 1 && stat.st_uid == geteuid().as_raw();
+        if !is_socket(&stat) || !known.map_or(is_new, |inode| inode == stat.st_ino) {
+            return Err(io::Error::other(
+                "another file has taken the socket's place",
+            ));
         }
+        let Ownership { uid, gid, .. } = self.owner;
+        fchownat(
+            &file,
+            "",
+            uid.or(Some(geteuid())),
+            gid,
+            AtFlags::AT_EMPTY_PATH,
+        )?;
         let itself = format!("/proc/self/fd/{}", file.as_raw_fd());
         let mode = Mode::from_bits_truncate(self.mode);
         fchmodat(&file, itself.as_str(), mode, FchmodatFlags::FollowSymlink)?;
@@ -124,7 +176,7 @@ impl SocketPath {
         match self.stat() {
             Some(stat) if Some(stat.st_ino) == self.inodes[lane] => {
                 if stat.st_mode & 0o777 != self.mode {
-                    self.set_mode(&self.dir, self.name())?;
+                    self.grant(&self.dir, self.name(), self.inodes[lane])?;
                 }
                 return Ok(());
             }
@@ -177,10 +229,32 @@ impl SocketPath {
             && connect().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     }
 
-    /// The address to bind or connect to.
-    pub fn address(&self) -> io::Result<SockAddr> {
-        SockAddr::unix(&self.path)
-            .or_else(|_| SockAddr::unix(short_path(self.dir.as_fd(), self.name())))
+    /// The address to bind or connect to. Apps see it as the socket's name, so it is the
+    /// path itself where that is safe and short enough.
+    fn address(&self) -> io::Result<SockAddr> {
+        let plain = SockAddr::unix(&self.path).ok().filter(|_| self.settled);
+        plain.map_or_else(
+            || SockAddr::unix(short_path(self.dir.as_fd(), self.name())),
+            Ok,
+        )
+    }
+
+    /// An address at which zso reaches the lane for as long as the descriptor is open. It is
+    /// checked, since an app could have put a link to another socket in the spare's place.
+    pub fn address_of(&self, lane: Lane) -> io::Result<(SockAddr, OwnedFd)> {
+        let file = openat(
+            &*self.spare_dir,
+            &*self.spare(Some(lane)),
+            OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        )?;
+        if !self.is_lane(&fstat(&file)?) {
+            return Err(Errno::ENOTSOCK.into());
+        }
+        Ok((
+            SockAddr::unix(format!("/proc/self/fd/{}", file.as_raw_fd()))?,
+            file,
+        ))
     }
 
     pub fn path(&self) -> &Path {

@@ -1,20 +1,26 @@
-//! Stops an app that keeps failing from being started again and again, and never for good.
+//! Stops an app that keeps failing from being tried again and again, and never for good.
 
 use std::time::{Duration, Instant};
 
+use super::Trip;
+use crate::config::BreakerRules;
 use crate::protocol::BreakerState;
 
-const FAILURES: u32 = 3;
-const COOLDOWN: Duration = Duration::from_secs(5);
+/// Doubling stops here, unless the first cooldown is longer.
 const LONGEST_COOLDOWN: Duration = Duration::from_secs(60);
-/// An instance that has served for this long has shown that the app can start.
-pub const WINDOW: Duration = Duration::from_secs(10);
+
+/// An app that has not failed, as most never do, keeps nothing.
+#[derive(Debug, Default)]
+pub struct Breaker(Option<Box<Record>>);
 
 #[derive(Debug, Default)]
-pub struct Breaker {
+struct Record {
+    state: State,
     /// Failures in a row.
     failures: u32,
-    state: State,
+    /// How often it has opened since the app last did well.
+    openings: u32,
+    window: Option<Window>,
 }
 
 #[derive(Debug, Default, Clone, Copy)]
@@ -25,49 +31,153 @@ enum State {
     Open {
         until: Instant,
     },
-    Trial,
+    Trial {
+        since: Instant,
+    },
 }
 
+/// The connections that zso accepted since `since`.
+#[derive(Debug, Clone, Copy)]
+struct Window {
+    since: Instant,
+    all: u32,
+    errors: u32,
+}
+
+/// Why the breaker has opened, and for how long.
+pub type Opening = Option<(Trip, Duration)>;
+
 impl Breaker {
-    /// Whether an instance may start now. A start after the cooldown is the trial.
-    pub fn admit(&mut self, now: Instant) -> bool {
-        match self.state {
-            State::Open { until } if now < until => return false,
-            State::Open { .. } => self.state = State::Trial,
-            State::Closed | State::Trial => {}
+    fn record(&mut self) -> &mut Record {
+        self.0.get_or_insert_default()
+    }
+
+    fn inner(&self) -> State {
+        self.0.as_ref().map_or(State::Closed, |record| record.state)
+    }
+
+    pub fn cooldown_end(&self) -> Option<Instant> {
+        match self.inner() {
+            State::Open { until } => Some(until),
+            State::Closed | State::Trial { .. } => None,
         }
-        true
+    }
+
+    pub fn trial_since(&self) -> Option<Instant> {
+        match self.inner() {
+            State::Trial { since } => Some(since),
+            State::Closed | State::Open { .. } => None,
+        }
+    }
+
+    pub fn is_cooling(&self, now: Instant) -> bool {
+        self.cooldown_end().is_some_and(|until| now < until)
+    }
+
+    /// Notes a try, which after a cooldown is the trial.
+    pub fn attempt(&mut self, now: Instant) {
+        if self.state() != BreakerState::Closed {
+            self.record().state = State::Trial { since: now };
+        }
     }
 
     pub fn end_cooldown(&mut self, now: Instant) {
-        if let State::Open { until } = &mut self.state {
-            *until = now;
+        if self.cooldown_end().is_some() {
+            self.record().state = State::Open { until: now };
         }
     }
 
     /// Clients are served again, but an early crash still adds to the earlier failures.
-    pub fn close(&mut self) {
-        self.state = State::Closed;
+    /// Returns whether that is news.
+    pub fn close(&mut self) -> bool {
+        let was_trial = self.trial_since().is_some();
+        if was_trial {
+            self.record().state = State::Closed;
+        }
+        was_trial
     }
 
-    /// Returns the number of failures and the cooldown, if this opens the breaker.
-    pub fn fail(&mut self, now: Instant) -> Option<(u32, Duration)> {
-        self.failures = self.failures.saturating_add(1);
-        let doublings = self.failures.checked_sub(FAILURES)?;
-        let cooldown = COOLDOWN
-            .saturating_mul(2u32.saturating_pow(doublings))
-            .min(LONGEST_COOLDOWN);
-        self.state = State::Open {
-            until: now + cooldown,
-        };
-        Some((self.failures, cooldown))
+    /// The app has done well, so its failures are no longer in a row.
+    pub fn forgive(&mut self) {
+        if let Some(record) = self
+            .0
+            .as_mut()
+            .filter(|record| matches!(record.state, State::Closed))
+        {
+            (record.failures, record.openings) = (0, 0);
+        }
+        self.0
+            .take_if(|record| matches!(record.state, State::Closed) && record.window.is_none());
+    }
+
+    pub fn fail(&mut self, now: Instant, rules: &BreakerRules) -> Opening {
+        let in_trial = self.trial_since().is_some();
+        let record = self.record();
+        record.failures = record.failures.saturating_add(1);
+        let failures = record.failures;
+        self.open_if(
+            in_trial || failures >= rules.failures.get(),
+            Trip::InARow(failures),
+            now,
+            rules,
+        )
+    }
+
+    /// Counts connections towards `errorPercent`.
+    pub fn count(&mut self, good: u32, errors: u32, now: Instant, rules: &BreakerRules) -> Opening {
+        let percent = rules.error_percent?.get();
+        let window = &mut self.record().window;
+        window.take_if(|window| now >= window.since + rules.window);
+        let window = window.get_or_insert(Window {
+            since: now,
+            all: 0,
+            errors: 0,
+        });
+        window.all = window.all.saturating_add(good + errors);
+        window.errors = window.errors.saturating_add(errors);
+        let Window {
+            all,
+            errors: failed,
+            ..
+        } = *window;
+        let too_many =
+            all >= rules.volume && u64::from(failed) * 100 >= u64::from(all) * u64::from(percent);
+        self.open_if(
+            errors > 0 && too_many,
+            Trip::Rate {
+                errors: failed,
+                of: all,
+            },
+            now,
+            rules,
+        )
+    }
+
+    fn open_if(&mut self, due: bool, cause: Trip, now: Instant, rules: &BreakerRules) -> Opening {
+        // What was under way when it opened does not lengthen the cooldown.
+        if !due || self.is_cooling(now) {
+            return None;
+        }
+        let record = self.record();
+        let doubled = rules
+            .cooldown
+            .saturating_mul(2u32.saturating_pow(record.openings));
+        let cooldown = doubled.min(LONGEST_COOLDOWN).max(rules.cooldown);
+        record.openings = record.openings.saturating_add(1);
+        (record.state, record.window) = (
+            State::Open {
+                until: now + cooldown,
+            },
+            None,
+        );
+        Some((cause, cooldown))
     }
 
     pub fn state(&self) -> BreakerState {
-        match self.state {
+        match self.inner() {
             State::Closed => BreakerState::Closed,
             State::Open { .. } => BreakerState::Open,
-            State::Trial => BreakerState::Trial,
+            State::Trial { .. } => BreakerState::Trial,
         }
     }
 }

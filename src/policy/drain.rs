@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::{Turn, earliest};
-use crate::config::Lifecycle;
-use crate::protocol::{Connection, Stage, StopReason};
+use super::doom::Manner;
+use super::{Turn, after, earliest};
+use crate::config::Settings;
+use crate::protocol::{Connection, Stage};
 
 /// How long a handshake that began before the drain may hold it.
 const HANDSHAKE: Duration = Duration::from_secs(1);
@@ -13,10 +14,6 @@ const LONGEST_PERIOD: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
 pub struct Drain {
-    pub reason: StopReason,
-    /// The instance accepts no more, so its queue is left to the next.
-    pub abandoned: bool,
-    pub skipped: bool,
     began: Instant,
     /// Since when a client or a user has been waiting for the drain to end.
     awaited_since: Option<Instant>,
@@ -34,11 +31,8 @@ pub enum Progress {
 }
 
 impl Drain {
-    pub fn new(reason: StopReason, now: Instant) -> Drain {
+    pub fn new(now: Instant) -> Drain {
         Drain {
-            reason,
-            abandoned: false,
-            skipped: false,
             began: now,
             awaited_since: None,
             handshakes: None,
@@ -52,7 +46,14 @@ impl Drain {
         }
     }
 
-    pub fn see(&mut self, connections: &[Connection], waiting: u32, turn: &Turn<'_>) -> Progress {
+    /// `owes` is whether it has clients beside these connections, or `None` if it will take no more.
+    pub fn see(
+        &mut self,
+        connections: &[Connection],
+        owes: Option<bool>,
+        manner: Manner,
+        turn: &Turn<'_>,
+    ) -> Progress {
         self.look_at = turn.backoff(self.began, LONGEST_PERIOD);
         let mut half_open = connections.iter().filter(|c| !c.is_open()).map(|c| c.id);
         let handshakes = self
@@ -62,51 +63,53 @@ impl Drain {
             turn.now < self.began + HANDSHAKE && half_open.any(|id| handshakes.contains(&id));
         let unfinished = connections
             .iter()
-            .filter(|connection| self.is_held_by(connection, turn))
+            .filter(|connection| self.is_held_by(connection, manner, turn))
             .count();
-        if unfinished == 0 && (self.abandoned || waiting == 0 && !shaking) {
+        if unfinished == 0 && owes.is_none_or(|owes| !owes && !shaking) {
             Progress::Done
-        } else if self.is_overdue(turn) {
+        } else if self.is_overdue(manner, turn) {
             Progress::Overdue(unfinished)
         } else {
             Progress::Waiting
         }
     }
 
-    pub fn is_overdue(&self, turn: &Turn<'_>) -> bool {
-        self.skipped || turn.has_passed(self.began, turn.rules.drain_timeout)
+    pub fn is_overdue(&self, manner: Manner, turn: &Turn<'_>) -> bool {
+        self.end(manner, turn.rules)
+            .is_some_and(|end| turn.now >= end)
+    }
+
+    fn end(&self, manner: Manner, rules: &Settings) -> Option<Instant> {
+        match manner {
+            Manner::IfIdle => None,
+            Manner::Calm | Manner::Hurried | Manner::Patient | Manner::Firm => {
+                after(self.began, rules.drain_timeout)
+            }
+            Manner::Now | Manner::Abort => Some(self.began),
+        }
     }
 
     /// An idle keep-alive connection looks just like a response that has paused, so it is
     /// given up only for somebody who waits.
-    fn is_held_by(&self, connection: &Connection, turn: &Turn<'_>) -> bool {
+    fn is_held_by(&self, connection: &Connection, manner: Manner, turn: &Turn<'_>) -> bool {
+        let is_quiet = |quiet| connection.silent >= quiet;
         match (
             connection.stage,
             self.awaited_since.zip(turn.rules.drain_quiet),
         ) {
             (Stage::HalfOpen, _) => false,
+            _ if manner == Manner::IfIdle => !turn.rules.quiet_timeout.is_some_and(is_quiet),
             (Stage::Unanswered, _) | (Stage::Answered { .. }, None) => true,
-            (
-                Stage::Answered {
-                    since_request,
-                    silent,
-                },
-                Some((awaited_since, quiet)),
-            ) => {
+            (Stage::Answered { since_request }, Some((awaited_since, quiet))) => {
                 // A client that keeps asking is never silent. A download asked long ago.
                 let between_requests = turn.now - awaited_since >= quiet && since_request < quiet;
-                silent < quiet && !between_requests
+                !is_quiet(quiet) && !between_requests
             }
         }
     }
 
     /// When the connections must be looked at next.
-    pub fn deadline(&self, rules: &Lifecycle) -> Option<Instant> {
-        let overdue = rules.drain_timeout.map(|timeout| self.began + timeout);
-        earliest([
-            Some(self.look_at),
-            overdue,
-            self.skipped.then_some(self.began),
-        ])
+    pub fn deadline(&self, manner: Manner, rules: &Settings) -> Option<Instant> {
+        earliest([Some(self.look_at), self.end(manner, rules)])
     }
 }

@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::protocol::Connection;
+
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
 const LONGEST_PERIOD: Duration = Duration::from_secs(2);
 
@@ -25,14 +27,31 @@ impl Idle {
         }
     }
 
-    /// Notes that a look found no connection. Returns for how long there has been none.
-    pub fn see_none(&mut self, now: Instant) -> Duration {
-        match *self {
-            Idle::Since(at) => now - at,
-            Idle::Active(_) => {
-                *self = Idle::Since(now);
-                Duration::ZERO
-            }
-        }
+    pub fn last_active(self) -> Instant {
+        let (Idle::Active(at) | Idle::Since(at)) = self;
+        at
+    }
+
+    /// Takes in a look. Returns for how long there has been no connection that counts, or
+    /// `None` if there is one.
+    pub fn see(
+        &mut self,
+        connections: &[Connection],
+        quiet: Option<Duration>,
+        now: Instant,
+    ) -> Option<Duration> {
+        let open = connections.iter().filter(|connection| connection.is_open());
+        let quiet_for = open
+            .map(|connection| connection.silent.checked_sub(quiet?))
+            .min();
+        let idle_for = match (*self, quiet_for) {
+            (_, Some(None)) => None,
+            (Idle::Active(_), _) => Some(Duration::ZERO),
+            (Idle::Since(at), None) => Some(now - at),
+            // It may have spoken, and fallen quiet again, between two looks.
+            (Idle::Since(at), Some(Some(quiet_for))) => Some(quiet_for.min(now - at)),
+        };
+        *self = idle_for.map_or(Idle::Active(now), |idle_for| Idle::Since(now - idle_for));
+        idle_for
     }
 }

@@ -3,12 +3,17 @@
 //! An [`App`] takes an [`Event`] and the time, and returns [`Action`]s and its next deadline.
 //! An event changes what is wanted or what is known and asks for a look; the reply to that
 //! look is where the facts are moved towards the wish. So no decision rests on old news.
+//! The [`Fleet`] decides between apps, by the presence that each reports.
 
 mod app;
 mod breaker;
+mod busy;
+mod doom;
 mod drain;
+mod fleet;
 mod idle;
 mod instance;
+mod lease;
 mod recycle;
 mod stall;
 #[cfg(test)]
@@ -17,36 +22,73 @@ mod tests;
 use std::time::{Duration, Instant};
 
 pub use app::App;
+pub use fleet::{Fleet, Limit, Machine, Obstacle, Ruling, Verdict};
 
-use crate::config::Lifecycle;
-use crate::protocol::{Lane, Order, Sight, StopReason};
+use crate::config::{Hook, Settings};
+use crate::protocol::{Lane, Order, PerLane, Share, Sight, StopReason};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Event {
     Order(Order),
-    /// The supervisor is stopping.
+    /// The supervisor is stopping, or the app has left the file.
     Retire(Haste),
-    /// The deadline has come, or a client has joined a lane that has no instance.
+    /// The deadline has come, the settings have changed, or a client has joined a lane where
+    /// nobody is accepting.
     Nudge,
-    Arrived {
-        lane: Lane,
-        clients: u32,
-    },
     /// The reply to [`Action::Look`].
     Seen(Sight),
+    /// News of the instance on a lane.
+    On(Lane, News),
+    /// The `stopped` hook has ended.
+    Cleaned,
+    /// What came of connections that zso accepted.
+    Served(Outcome),
+    Verdict(Verdict),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum News {
+    Arrived {
+        clients: u32,
+    },
+    /// It has given the sign that `ready` asks for, or zso can now serve in its name.
+    Ready,
     /// The reply to [`Action::Suspend`]: whether every process has stopped yet.
     Suspended {
-        lane: Lane,
         all: bool,
     },
-    /// The instance's first process has ended, or a later one that outlived it.
+    /// Its first process has ended, or a later one that outlived it.
     Exited {
-        lane: Lane,
         clean: bool,
         gone: bool,
     },
-    /// The instance has shut its listener down.
-    Shut(Lane),
+    /// It has shut its listener down.
+    Shut,
+    /// Its upstream refuses connections.
+    Unreachable,
+    /// It says that it is stopping by itself.
+    Stopping,
+    /// It needs this much longer to start or to stop.
+    Extend(Duration),
+    /// The reply to [`Action::AskBusy`].
+    Busy(bool),
+    /// The `draining` hook has ended.
+    Announced,
+    Weighed {
+        bytes: u64,
+    },
+    /// A heartbeat, or the reply to [`Action::CheckHealth`].
+    Healthy(bool),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    /// This many were passed on, or ended in any way that a client can bring about.
+    Good(u32),
+    /// Its process crashed or could not be run.
+    Crashed,
+    /// The upstream refused while this many waited.
+    Refused(u32),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,29 +105,47 @@ pub enum Action {
     Look {
         connections: bool,
     },
-    /// Send new clients to this lane.
-    Steer(Lane),
+    /// Send new clients to this lane, but for this share of them.
+    Steer(Lane, Share),
     /// Turn new clients away for good.
     Seal,
-    /// Start an instance, and report the clients in its queue as [`Event::Arrived`].
+    /// Start an instance, and report the clients in its queue as [`News::Arrived`].
     Start(Lane),
-    /// Give the front lane's instance something to accept on each address.
-    Probe,
+    /// Find out whether the instance is ready: by its `ready` check, or by giving it something
+    /// to accept on each address.
+    Probe(Lane),
+    /// How many clients zso may accept in the instance's name.
+    Admit(Lane, Gate),
     /// Give the fallback to the lane's clients, on one address or on all.
     Refuse {
         lane: Lane,
         address: Option<usize>,
     },
-    /// Pass the lane's clients on to the front lane.
+    /// Pass the lane's clients on to the instance on the other.
     Relay(Lane),
     Suspend(Lane),
+    /// Suspend it, and report its next client at once.
+    Freeze(Lane),
     Resume(Lane),
     /// Send the stop signal to every process that has not had it, and resume them.
     Signal(Lane),
     /// Send it again to the workers that were still booting.
     Remind(Lane),
     Kill(Lane),
+    AskBusy(Lane),
+    CheckHealth(Lane),
+    /// Run a hook that the app has.
+    Hook(Lane, Hook, Option<StopReason>),
     Tell(Lane, Notice),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Gate {
+    #[default]
+    Closed,
+    /// The breaker's trial.
+    One,
+    Open,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -109,27 +169,47 @@ pub enum Notice {
         clients: u64,
     },
     BreakerOpened {
-        failures: u32,
+        cause: Trip,
         cooldown: Duration,
     },
+    BreakerClosed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Trip {
+    InARow(u32),
+    Rate { errors: u32, of: u32 },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Failure {
-    /// It ended before it had accepted a connection.
+    /// It ended before it was ready.
     ExitedEarly,
-    /// It accepted nothing within `startTimeout`.
+    /// It was not ready within `startTimeout`.
     NeverReady,
     Crashed,
     /// It held no connection and yet left clients waiting for `startTimeout`.
     Hung,
+    /// Its upstream has stopped taking connections.
+    Unreachable,
+    /// Its lease has run out.
+    Evicted,
+}
+
+/// Where new clients go: to `front`, but for `share` of them.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+struct Steering {
+    front: Lane,
+    share: Share,
 }
 
 /// What the parts of the policy share while they handle one event.
 struct Turn<'a> {
     now: Instant,
-    rules: &'a Lifecycle,
-    front: &'a mut Lane,
+    rules: &'a Settings,
+    steering: &'a mut Steering,
+    /// The lanes whose instance must get no new clients.
+    closed: PerLane<bool>,
     actions: Vec<Action>,
 }
 
@@ -138,10 +218,30 @@ impl Turn<'_> {
         self.actions.push(action);
     }
 
-    fn steer(&mut self, lane: Lane) {
-        if std::mem::replace(self.front, lane) != lane {
-            self.act(Action::Steer(lane));
+    fn front(&self) -> Lane {
+        self.steering.front
+    }
+
+    fn steer(&mut self, front: Lane, share: Share) {
+        let steering = Steering { front, share };
+        if std::mem::replace(self.steering, steering) != steering {
+            self.act(Action::Steer(front, share));
         }
+    }
+
+    fn steer_away_from(&mut self, lane: Lane) {
+        if !self.closed[!lane] {
+            self.steer(!lane, Share::NONE);
+        }
+    }
+
+    /// Returns whether the app has that hook.
+    fn hook(&mut self, lane: Lane, hook: Hook, reason: Option<StopReason>) -> bool {
+        let exists = self.rules.hook(hook).is_some();
+        if exists {
+            self.act(Action::Hook(lane, hook, reason));
+        }
+        exists
     }
 
     /// When to look again at something that has lasted since `began`: soon at first, then
@@ -157,4 +257,8 @@ impl Turn<'_> {
 
 fn earliest<const N: usize>(times: [Option<Instant>; N]) -> Option<Instant> {
     times.into_iter().flatten().min()
+}
+
+fn after(began: Instant, limit: Option<Duration>) -> Option<Instant> {
+    limit.map(|limit| began + limit)
 }

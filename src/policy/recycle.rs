@@ -1,4 +1,4 @@
-//! Chooses the moment at which an instance that has reached `maxRequests` is replaced.
+//! Chooses the moment at which an instance that has reached `maxRequests` or `maxAge` is replaced.
 //!
 //! Once new clients are steered away they wait for the old instance's connections, so zso
 //! steers only at a calm moment: when the connections that it has been watching have closed
@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::{Turn, earliest};
-use crate::config::Lifecycle;
+use crate::config::Settings;
 use crate::protocol::Connection;
 
 /// A connection older than this may stay for long. A calm older than this says nothing.
@@ -58,15 +58,20 @@ impl Recycle {
         let calm_within = |span| self.calm_at.is_some_and(|at| turn.now - at < span);
         let look = match self.due_since {
             Some(since) => turn.now - since < EAGER,
+            // With a replacement beside it, nobody waits for its connections.
+            None if turn.rules.overlap => {
+                self.due_since = (remaining == 0).then_some(turn.now);
+                remaining == 0
+            }
             None if remaining > 0 => {
                 (STRIDE..=LEAD).contains(&remaining)
                     && self.clients >= self.looked_at + STRIDE
                     && !calm_within(YOUNG / 2)
             }
-            None if calm_within(YOUNG) => return Some(Moment::Calm),
             None => {
-                (self.due_since, self.watched, self.first_watched) = (Some(turn.now), None, None);
-                true
+                let calm = calm_within(YOUNG);
+                self.fall_due(turn.now);
+                return calm.then_some(Moment::Calm);
             }
         };
         if look {
@@ -75,18 +80,42 @@ impl Recycle {
         None
     }
 
+    fn fall_due(&mut self, now: Instant) {
+        *self = Recycle {
+            clients: self.clients,
+            due_since: Some(now),
+            look_at: Some(now),
+            ..Recycle::default()
+        };
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.due_since.is_some()
+    }
+
+    pub fn has_served_enough(&self, rules: &Settings) -> bool {
+        self.remaining(rules) == Some(0)
+    }
+
     /// Takes in a look, and tells whether this is the moment.
     pub fn see(
         &mut self,
         connections: &[Connection],
         waiting: u32,
+        began: Instant,
         turn: &Turn<'_>,
     ) -> Option<Moment> {
-        if self
-            .remaining(turn.rules)
-            .is_none_or(|remaining| remaining > LEAD)
+        // The limits may have changed since the watch began.
+        let is_due =
+            self.has_served_enough(turn.rules) || turn.has_passed(began, turn.rules.max_age);
+        if is_due && !self.is_due() {
+            self.fall_due(turn.now);
+        } else if !is_due
+            && (self.is_due()
+                || self
+                    .remaining(turn.rules)
+                    .is_none_or(|remaining| remaining > LEAD))
         {
-            // The limit may have been raised since the watch began.
             *self = Recycle {
                 clients: self.clients,
                 ..Recycle::default()
@@ -117,7 +146,7 @@ impl Recycle {
             self.watched = Some(watched);
         }
         let since = self.due_since?;
-        if self.calm_at == Some(turn.now) {
+        if self.calm_at == Some(turn.now) || turn.rules.overlap {
             return Some(Moment::Calm);
         }
         turn.has_passed(since, turn.rules.drain_timeout)
@@ -125,7 +154,7 @@ impl Recycle {
     }
 
     /// When the connections must be looked at next.
-    pub fn deadline(&self, rules: &Lifecycle) -> Option<Instant> {
+    pub fn deadline(&self, rules: &Settings) -> Option<Instant> {
         let forced = self
             .due_since
             .zip(rules.drain_timeout)
@@ -134,7 +163,7 @@ impl Recycle {
     }
 
     /// How long arrivals may go unread without the limit being overshot.
-    pub fn batch(&self, now: Instant, rules: &Lifecycle) -> Duration {
+    pub fn batch(&self, now: Instant, rules: &Settings) -> Duration {
         match self.remaining(rules) {
             _ if self.due_since.is_some_and(|since| now - since >= EAGER) => LONGEST_BATCH,
             None => LONGEST_BATCH,
@@ -146,7 +175,7 @@ impl Recycle {
         }
     }
 
-    fn remaining(&self, rules: &Lifecycle) -> Option<u64> {
+    fn remaining(&self, rules: &Settings) -> Option<u64> {
         Some(rules.max_requests?.get().saturating_sub(self.clients))
     }
 }

@@ -132,20 +132,21 @@ impl Adopter {
         let Some(asked) = caller.socket_name(call.args[1], call.args[2])? else {
             return Ok(false);
         };
+        let is_udp = match inspect::socket_protocol(call.thread, fd) {
+            Some(protocol) => protocol == Protocol::Udp,
+            None => return Ok(false),
+        };
         let matching: Vec<usize> = match &asked {
             SocketName::Inet(asked) if asked.port() == 0 => return Ok(false),
-            SocketName::Inet(_)
-                if inspect::socket_protocol(call.thread, fd) != Some(Protocol::Tcp) =>
-            {
-                return Ok(false);
-            }
-            SocketName::Inet(asked) => on_port(*asked, offers),
+            SocketName::Inet(asked) => on_port(*asked, is_udp, offers),
             SocketName::Unix(path) => at_path(caller, libc::AT_FDCWD, path, offers)
                 .into_iter()
                 .collect(),
         };
         if matching.is_empty() {
-            findings.push(Finding::Elsewhere(asked));
+            // A resolver binds a UDP port of its own for each query.
+            let is_served = !is_udp || offers.iter().any(|offer| offer.address.is_udp());
+            findings.extend(is_served.then_some(Finding::Elsewhere(asked)));
             return Ok(false);
         }
 
@@ -170,7 +171,7 @@ impl Adopter {
         match (chosen, &asked) {
             // Letting it through would open an address that the user did not ask for.
             (None, &SocketName::Inet(asked)) => {
-                self.replace(call, fd, decoy()?.as_fd(), findings)?;
+                self.replace(call, fd, decoy(is_udp)?.as_fd(), findings)?;
                 findings.push(Finding::Decoy(asked));
             }
             (chosen, _) => {
@@ -234,10 +235,12 @@ impl AsFd for Adopter {
 }
 
 /// The offers that stand for the port of `asked`, the closest to it first.
-fn on_port(asked: SocketAddr, offers: &[Offer<'_>]) -> Vec<usize> {
+fn on_port(asked: SocketAddr, is_udp: bool, offers: &[Offer<'_>]) -> Vec<usize> {
     let mut matching: Vec<_> = (offers.iter().enumerate())
         .filter_map(|(index, offer)| {
-            let Address::Tcp(address) = offer.address else {
+            let ((Address::Tcp(address), false) | (Address::Udp(address), true)) =
+                (&offer.address, is_udp)
+            else {
                 return None;
             };
             let distance = (
@@ -264,8 +267,12 @@ fn is_offered(caller: Caller, dir: RawFd, path: u64, offers: &[Offer<'_>]) -> bo
         .is_some_and(|path| at_path(caller, dir, &path, offers).is_some())
 }
 
-fn decoy() -> io::Result<Socket> {
-    let decoy = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+fn decoy(is_udp: bool) -> io::Result<Socket> {
+    let decoy = Socket::new(
+        Domain::IPV4,
+        if is_udp { Type::DGRAM } else { Type::STREAM },
+        None,
+    )?;
     decoy.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
     make_unreachable(decoy.as_fd())?;
     Ok(decoy)

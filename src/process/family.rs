@@ -28,6 +28,15 @@ use crate::sys::spawn::{Child, Notifier, Spawner, Step};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tag(u64);
 
+impl From<Tag> for u64 {
+    fn from(tag: Tag) -> u64 {
+        tag.0
+    }
+}
+
+/// The process has ended.
+pub struct Gone;
+
 impl Tag {
     pub(super) fn of(pid: Pid) -> Option<Tag> {
         inspect::locks_limit(pid).map(Tag)
@@ -46,6 +55,19 @@ pub enum Exit {
 }
 
 impl Exit {
+    /// Whether it died of a fault. A client that hangs up or misbehaves brings about other ends.
+    pub fn is_crash(&self) -> bool {
+        use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+        let is_fault =
+            |signal| [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP].contains(&signal);
+        matches!(self, Exit::Ran(status) if status.signal().is_some_and(is_fault))
+    }
+
+    /// Whether it is how a shell ends that could not run its command.
+    pub fn is_shell_failure(&self) -> bool {
+        matches!(self, Exit::Ran(status) if matches!(status.code(), Some(126 | 127)))
+    }
+
     pub fn is_success(&self) -> bool {
         matches!(self, Exit::Ran(status) if status.success())
     }
@@ -220,10 +242,39 @@ impl Family {
         }
     }
 
-    /// The tree's processes at this moment.
-    pub fn tree(&mut self, tag: Tag) -> Tree {
-        self.sort_orphans();
-        Tree::below(self.trees.get(&tag).map_or(&[], |record| &record.roots))
+    /// The trees' processes at this moment.
+    pub fn tree(&mut self, tags: impl IntoIterator<Item = Tag>) -> Tree {
+        let mut tags = tags.into_iter().peekable();
+        if tags.peek().is_some() {
+            self.sort_orphans();
+        }
+        Tree::below(
+            tags.filter_map(|tag| self.trees.get(&tag))
+                .flat_map(|record| record.roots.iter().copied()),
+        )
+    }
+
+    pub fn tag_of(&self, pid: Pid) -> Result<Option<Tag>, Gone> {
+        let tag = self
+            .children
+            .get(&pid)
+            .copied()
+            .flatten()
+            .or_else(|| Tag::of(pid));
+        // A pid of 0 is a process in a namespace that zso cannot see into.
+        if tag.is_none() && pid.as_raw() != 0 && inspect::stat(pid).is_none() {
+            Err(Gone)
+        } else {
+            Ok(tag)
+        }
+    }
+
+    /// Whether the tree's first process has become its program.
+    pub fn has_executed(&self, tag: Tag) -> bool {
+        self.trees
+            .get(&tag)
+            .and_then(|record| record.first.as_ref())
+            .is_some_and(|first| first.child.has_executed())
     }
 
     /// The process that stands for the tree: its first, or the daemon that it left.

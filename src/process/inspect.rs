@@ -2,6 +2,7 @@
 //! is never an error.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::fd::RawFd;
 
 use nix::unistd::Pid;
@@ -63,6 +64,13 @@ pub fn memory(pid: Pid) -> Option<u64> {
         .map
         .get("Pss")
         .copied()
+}
+
+/// Whether zso may see the process's descriptors, if it still has any.
+pub fn shows_descriptors(pid: Pid) -> bool {
+    let denied = fs::read_link(format!("/proc/{pid}/cwd"))
+        .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+    !denied || stat(pid).is_none_or(|stat| stat.vsize == 0)
 }
 
 pub fn descriptors(pid: Pid) -> impl Iterator<Item = (RawFd, FDTarget)> {

@@ -1,4 +1,4 @@
-//! What a process is started with: its arguments, its folder and its environment.
+//! What a process is started with: its arguments, its folder, its user and its environment.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
@@ -6,69 +6,123 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use crate::config::{self, App, Command};
+use crate::config::{self, App, Command, Identity, Settings};
+use crate::sys::credentials::Credentials;
 use crate::sys::seccomp::Filter;
 use crate::sys::spawn::Recipe;
 
 /// Variables that were meant for zso itself, and would mislead an app.
-const NOT_INHERITED: [&str; 8] = [
+const NOT_INHERITED: &[&str] = &[
     "LISTEN_",
     "NOTIFY_SOCKET",
     "WATCHDOG_",
     "JOURNAL_STREAM",
     "FDSTORE",
+    "REMOTE_ADDR",
+    "REMOTE_PORT",
     "ZSO_APP",
+    "ZSO_EVENT",
     "ZSO_IDLE_TIMEOUT",
     "ZSO_MAX_REQUESTS",
+    "ZSO_PID",
+    "ZSO_REASON",
 ];
+/// All that an app of another user gets of root's environment.
+const HARMLESS: &[&str] = &["LANG", "LC_", "TZ"];
 
+#[derive(Clone)]
 pub struct Launch {
+    program: String,
     argv: Vec<String>,
     dir: PathBuf,
     env: BTreeMap<OsString, OsString>,
     pid_variables: Vec<&'static str>,
     filter: Option<Filter>,
+    credentials: Option<Credentials>,
+}
+
+pub fn credentials(identity: &Identity) -> Credentials {
+    Credentials::new(identity.uid, identity.gid, &identity.groups)
+}
+
+/// Does `work` with the rights of the app's user: what lies in its folder is the app's, and may
+/// be a link to anything.
+pub fn as_app<T>(identity: Option<&Identity>, work: impl FnOnce() -> T) -> io::Result<T> {
+    match identity {
+        Some(identity) => credentials(identity).during(work),
+        None => Ok(work()),
+    }
+}
+
+pub fn env_from_file(
+    settings: &Settings,
+    identity: Option<&Identity>,
+) -> anyhow::Result<Vec<(String, String)>> {
+    let Some(path) = &settings.env_file else {
+        return Ok(Vec::new());
+    };
+    Ok(as_app(identity, || config::read_env_file(path))??)
 }
 
 impl Launch {
-    /// Runs `command` in the app's folder and environment, in which `env` overrides `port`,
-    /// that overrides `envFile`, and that zso's own.
-    pub fn new(app: &App, command: &Command, port: Option<u16>) -> Result<Launch, config::Error> {
+    /// Runs `command` in the app's folder, as its user and in its environment, in which `env`
+    /// overrides `port`, that overrides `from_file`, and that zso's own.
+    pub fn new(
+        app: &App,
+        identity: Option<&Identity>,
+        command: &Command,
+        from_file: &[(String, String)],
+        port: Option<u16>,
+    ) -> Launch {
         let settings = &*app.settings;
-        let inherited = |(name, _): &(OsString, OsString)| {
-            !NOT_INHERITED
+        let is_among = |name: &OsStr, prefixes: &[&str]| {
+            prefixes
                 .iter()
                 .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
         };
+        let is_inherited = |(name, _): &(OsString, OsString)| match identity {
+            Some(_) => is_among(name, HARMLESS),
+            None => !is_among(name, NOT_INHERITED),
+        };
+        let argv = command.argv();
         let mut launch = Launch {
-            argv: command.argv(),
+            program: argv[0].clone(),
+            argv,
             dir: settings.dir.clone(),
-            env: std::env::vars_os().filter(inherited).collect(),
+            env: std::env::vars_os().filter(is_inherited).collect(),
             pid_variables: Vec::new(),
             filter: None,
+            credentials: identity.map(credentials),
         };
+        if let Some(identity) = identity {
+            launch.set("PATH", Identity::PATH);
+            launch.set("HOME", &identity.home);
+            launch.set("SHELL", &identity.shell);
+            launch.set("USER", &identity.name);
+            launch.set("LOGNAME", &identity.name);
+        }
         launch.set("PWD", &settings.dir);
         let port = port.map(|port| ("PORT".to_owned(), port.to_string()));
-        let from_file = settings
-            .env_file
-            .as_deref()
-            .map(config::read_env_file)
-            .transpose()?;
-        for (name, value) in from_file.iter().flatten().chain(&port).chain(&settings.env) {
+        for (name, value) in from_file.iter().chain(&port).chain(&settings.env) {
             launch.set(name, value);
         }
         launch.set("ZSO_APP", &*app.name);
-        if let Some(timeout) = settings.lifecycle.idle_timeout {
+        if let Some(timeout) = settings.idle_timeout {
             launch.set("ZSO_IDLE_TIMEOUT", timeout.as_secs_f64().to_string());
         }
-        if let Some(limit) = settings.lifecycle.max_requests {
+        if let Some(limit) = settings.max_requests {
             launch.set("ZSO_MAX_REQUESTS", limit.to_string());
         }
-        Ok(launch)
+        launch
     }
 
     pub fn set(&mut self, name: &str, value: impl AsRef<OsStr>) {
         self.env.insert(name.into(), value.as_ref().into());
+    }
+
+    /// Executes this, whatever the first argument says.
+    pub fn execute(&mut self, program: &str) {
+        program.clone_into(&mut self.program);
     }
 
     /// Announces the app's sockets as descriptors 3 and up, as `sd_listen_fds` expects.
@@ -88,7 +142,7 @@ impl Launch {
     }
 
     pub(super) fn program(&self) -> &str {
-        &self.argv[0]
+        &self.program
     }
 
     pub(super) fn dir(&self) -> &Path {
@@ -104,7 +158,7 @@ impl Launch {
             Ok(CString::new(text.into().into_vec())?)
         }
         let path = self.env.get(OsStr::new("PATH")).map(OsString::as_os_str);
-        let programs = config::program_paths(self.program(), path);
+        let programs = config::program_paths(&self.program, path);
         let entries = self.env.into_iter().map(|(mut entry, value)| {
             entry.extend([OsStr::new("="), &value]);
             entry
@@ -125,6 +179,7 @@ impl Launch {
             locks_limit,
             files_limit,
             filter: self.filter,
+            credentials: self.credentials,
         })
     }
 }

@@ -6,11 +6,14 @@ mod family;
 mod inspect;
 mod launch;
 mod leftovers;
+pub mod machine;
+mod notify;
 mod tree;
 
 pub use adopt::{Adopter, Finding, Offer};
 pub use caller::SocketName;
-pub use family::{Exit, Family, Tag};
-pub use launch::Launch;
+pub use family::{Death, Exit, Family, Gone, Tag};
+pub use launch::{Launch, as_app, env_from_file};
 pub use leftovers::clear_leftovers;
+pub use notify::{Notification, NotifySocket};
 pub use tree::Tree;

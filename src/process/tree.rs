@@ -1,5 +1,6 @@
 //! The processes of one instance, and the order in which they are signalled.
 
+use std::collections::HashSet;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -20,8 +21,8 @@ const BOOT_TIME: Duration = Duration::from_secs(2);
 pub struct Tree(Vec<Pid>);
 
 impl Tree {
-    pub(super) fn below(roots: &[Pid]) -> Tree {
-        let mut pids = roots.to_vec();
+    pub(super) fn below(roots: impl Iterator<Item = Pid>) -> Tree {
+        let mut pids: Vec<Pid> = roots.collect();
         let mut next = 0;
         while let Some(&parent) = pids.get(next) {
             pids.extend(inspect::children(parent));
@@ -80,6 +81,14 @@ impl Tree {
         )
     }
 
+    /// Those that wait for something. One that runs may be acting on its signal, and a second
+    /// could kill it as it exits.
+    pub fn sleeping(mut self) -> Tree {
+        self.0
+            .retain(|&pid| inspect::stat(pid).is_some_and(|stat| stat.state == 'S'));
+        self
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -91,6 +100,33 @@ impl Tree {
     /// The proportional set size of all together, in bytes.
     pub fn memory(&self) -> u64 {
         self.0.iter().copied().filter_map(inspect::memory).sum()
+    }
+
+    /// `None` if zso may not look into every process.
+    pub fn socket_inodes(&self) -> Option<HashSet<u64>> {
+        self.0
+            .iter()
+            .all(|&pid| inspect::shows_descriptors(pid))
+            .then(|| self.sockets().map(|socket| socket.inode).collect())
+    }
+
+    /// The inodes of the connected UDP sockets of processes that have none of the `listeners`.
+    /// That is how a server that forks for a client goes on talking to it, as tftpd does.
+    pub fn datagram_sessions(&self, listeners: &[u64]) -> Vec<u64> {
+        let sockets: Vec<HeldSocket> = self.sockets().collect();
+        let by_process = sockets.chunk_by(|a, b| a.pid == b.pid);
+        let apart = by_process
+            .filter(|sockets| {
+                !sockets
+                    .iter()
+                    .any(|socket| listeners.contains(&socket.inode))
+            })
+            .flatten();
+        let is_connected = |held: &&HeldSocket| {
+            held.copy_if(Protocol::Udp)
+                .is_some_and(|socket| socket.peer_addr().is_ok())
+        };
+        apart.filter(is_connected).map(|held| held.inode).collect()
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = HeldSocket> {
@@ -112,8 +148,11 @@ pub struct HeldSocket {
 impl HeldSocket {
     /// A copy of it, if it is a Unix socket.
     pub fn copy_if_unix(&self) -> Option<Socket> {
-        inspect::socket_protocol(self.pid, self.fd)
-            .filter(|&protocol| protocol == Protocol::Unix)?;
+        self.copy_if(Protocol::Unix)
+    }
+
+    fn copy_if(&self, wanted: Protocol) -> Option<Socket> {
+        inspect::socket_protocol(self.pid, self.fd).filter(|&protocol| protocol == wanted)?;
         copy_descriptor(self.pid, self.fd).ok().map(Socket::from)
     }
 }

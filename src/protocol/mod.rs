@@ -3,13 +3,17 @@
 //! A client sends one [`Request`] as a line of JSON. The supervisor answers with lines of
 //! [`Reply`] and closes the connection after the last.
 
+mod counters;
 mod sight;
 mod snapshot;
 
 use serde::{Deserialize, Serialize};
 
-pub use sight::{Connection, Lane, PerLane, Queue, Sight, Stage};
-pub use snapshot::{AppDetails, AppSnapshot, AppState, BreakerState, Snapshot, StopReason};
+pub use counters::Counters;
+pub use sight::{Connection, Lane, PerLane, Queue, Share, Sight, Stage};
+pub use snapshot::{
+    AppDetails, AppSnapshot, AppState, BreakerState, InstanceSnapshot, Snapshot, StopReason,
+};
 
 /// An empty `apps` means every app.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +27,7 @@ pub enum Request {
     Shutdown {
         now: bool,
     },
+    Reload,
     Order {
         order: Order,
         apps: Vec<String>,
@@ -65,6 +70,10 @@ pub enum Reply {
         name: String,
         nearest: Option<String>,
     },
+    /// The file has been applied; with what has changed.
+    Reloaded(String),
+    /// Nothing was done, because of this fault in the file.
+    BadFile(String),
     /// Nothing was done, for this reason.
     Refused(String),
     /// The request has been answered in full.

@@ -44,6 +44,31 @@ impl<T> IndexMut<Lane> for PerLane<T> {
     }
 }
 
+/// A part of the new clients, in thousandths.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Share(u16);
+
+impl Share {
+    pub const NONE: Share = Share(0);
+    pub const ALL: Share = Share(1000);
+
+    pub fn of(fraction: f64) -> Share {
+        Share((fraction.clamp(0.0, 1.0) * 1000.0) as u16)
+    }
+
+    pub fn rest(self) -> Share {
+        Share(Share::ALL.0 - self.0)
+    }
+
+    pub fn permille(self) -> u32 {
+        self.0.into()
+    }
+
+    pub fn percent(self) -> u8 {
+        (self.0 / 10) as u8
+    }
+}
+
 /// One lane of one address.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Queue {
@@ -53,6 +78,10 @@ pub struct Queue {
     pub moved: bool,
     /// Arrivals may have gone uncounted since the last look.
     pub blind: bool,
+    /// The clients are datagrams: their number is a guess, and zso cannot probe or relay.
+    pub datagrams: bool,
+    /// The address can send a share of its clients to each lane.
+    pub divisible: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,6 +89,8 @@ pub struct Connection {
     /// Unique among all connections, past and present.
     pub id: u64,
     pub stage: Stage,
+    /// For how long it is known to have moved no byte.
+    pub silent: Duration,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -69,13 +100,19 @@ pub enum Stage {
     /// The app may owe the client something, or zso cannot tell.
     Unanswered,
     /// The app spoke last, and the client has received all of it.
-    Answered {
-        since_request: Duration,
-        silent: Duration,
-    },
+    Answered { since_request: Duration },
 }
 
 impl Connection {
+    /// One of which nothing more is known.
+    pub fn unanswered(id: u64) -> Connection {
+        Connection {
+            id,
+            stage: Stage::Unanswered,
+            silent: Duration::ZERO,
+        }
+    }
+
     pub fn is_open(&self) -> bool {
         self.stage != Stage::HalfOpen
     }

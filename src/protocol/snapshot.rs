@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Counters;
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Snapshot {
@@ -12,6 +14,9 @@ pub struct Snapshot {
     /// `None` for an app that was given by flags.
     pub config: Option<String>,
     pub self_preservation: bool,
+    /// The supervisor is on its way out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopping: bool,
     pub apps: Vec<AppSnapshot>,
 }
 
@@ -30,8 +35,24 @@ pub struct AppSnapshot {
     pub breaker: BreakerState,
     pub last_stop: Option<StopReason>,
     pub last_error: Option<String>,
+    /// Why an app that has clients has no instance yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_for: Option<String>,
+    /// The old instance and the new one, while there are two.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<InstanceSnapshot>,
+    #[serde(skip)]
+    pub counters: Counters,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub details: Option<AppDetails>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct InstanceSnapshot {
+    pub pid: Option<u32>,
+    pub state: AppState,
+    /// Of the new clients, in percent.
+    pub share: u8,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +62,10 @@ pub struct AppDetails {
     /// A client's address, or the command that started the instance.
     pub woken_by: Option<String>,
     pub kept_awake_by: Option<String>,
+    /// What the app last said of itself with `STATUS=`.
+    pub status: Option<String>,
+    /// Why zso made it give way, if that is how it last stopped.
+    pub gave_way: Option<String>,
     /// Addresses that the instance bound and zso does not hold.
     pub other_ports: Vec<String>,
     /// The app's last output before `last_error`.
@@ -55,6 +80,7 @@ pub enum AppState {
     Asleep,
     Starting,
     Running,
+    Frozen,
     Draining,
     Failing,
     Stopped,
@@ -69,14 +95,17 @@ pub enum BreakerState {
     Trial,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum StopReason {
     Idle,
     MaxRequests,
+    MaxMemory,
+    MaxAge,
     Exited,
     Crashed,
     Unhealthy,
+    Pressure,
     Requested,
 }
 

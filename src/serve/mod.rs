@@ -2,9 +2,11 @@
 //! it can with its sockets, and is called again when one of them is ready.
 
 mod fallback;
+mod probe;
 mod relay;
 
-pub use fallback::Refusal;
+pub use fallback::{Page, Refusal};
+pub use probe::{Probe, Question};
 pub use relay::Relay;
 
 /// What a connection needs after its turn.

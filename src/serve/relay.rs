@@ -5,11 +5,12 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use socket2::{SockAddr, Socket, Type};
+use socket2::Socket;
 
 use super::Next;
+use crate::protocol::{Connection, Stage};
 
 const READS_PER_TURN: usize = 8;
 
@@ -18,84 +19,115 @@ pub struct Relay {
     pub server: Socket,
     request: Direction,
     response: Direction,
+    began: Instant,
 }
 
 #[derive(Default)]
 struct Direction {
     /// Read but not yet written.
     pending: Vec<u8>,
-    ended: bool,
+    /// When it last moved a byte.
+    moved_at: Option<Instant>,
+    end: Option<End>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    /// The sender has finished, and the receiver has been told.
+    Clean,
+    /// The receiver takes no more. What it has sent is still passed on.
+    Unheard,
 }
 
 impl Relay {
-    /// Begins to connect to `server`. On failure the client is handed back.
-    pub fn open(client: Socket, server: &SockAddr) -> Result<Relay, (Socket, io::Error)> {
-        let connect = || {
-            let socket = Socket::new(server.domain(), Type::STREAM.nonblocking(), None)?;
-            if !server.is_unix() {
-                socket.set_tcp_nodelay(true)?;
-            }
-            match socket.connect(server) {
-                Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-                Ok(()) | Err(_) => Ok(socket),
-            }
-        };
-        match connect() {
-            Ok(server) => Ok(Relay {
-                client,
-                server,
-                request: Direction::default(),
-                response: Direction::default(),
-            }),
-            Err(error) => Err((client, error)),
+    /// Both sockets are connected.
+    pub fn new(client: Socket, server: Socket, now: Instant) -> Relay {
+        Relay {
+            client,
+            server,
+            request: Direction::default(),
+            response: Direction::default(),
+            began: now,
         }
+    }
+
+    /// zso sees every byte here, so it knows who spoke last.
+    pub fn connection(&self, id: u64, now: Instant) -> Connection {
+        let (asked, answered) = (self.request.moved_at, self.response.moved_at);
+        let stage = match answered > asked && self.response.pending.is_empty() {
+            true => Stage::Answered {
+                since_request: now - asked.unwrap_or(self.began),
+            },
+            false => Stage::Unanswered,
+        };
+        Connection {
+            id,
+            stage,
+            silent: now - asked.max(answered).unwrap_or(self.began),
+        }
+    }
+
+    /// Whether the client has all that the server had to say.
+    pub fn is_answered(&self) -> bool {
+        self.response.end.is_some()
     }
 
     pub fn advance(&mut self, buffer: &mut [u8]) -> Next {
         let request = self.request.advance(&self.client, &self.server, buffer);
         let response = self.response.advance(&self.server, &self.client, buffer);
         match (request, response) {
-            (Ok(Next::Close), Ok(Next::Close)) => Next::Close,
-            (Ok(Next::Again), Ok(_)) | (Ok(_), Ok(Next::Again)) => Next::Again,
-            (Ok(_), Ok(_)) => Next::Wait,
-            (Err(_), _) | (_, Err(_)) => {
-                // A reset is passed on as one, so that a cut stream does not look complete.
-                for socket in [&self.client, &self.server] {
-                    let _ = socket.set_linger(Some(Duration::ZERO));
-                }
-                Next::Close
-            }
+            (Ok(Next::Close), Ok(Next::Close)) => return Next::Close,
+            _ if self.response.end == Some(End::Unheard) => {}
+            (Ok(Next::Again), Ok(_)) | (Ok(_), Ok(Next::Again)) => return Next::Again,
+            (Ok(_), Ok(_)) => return Next::Wait,
+            (Err(_), _) | (_, Err(_)) => {}
         }
+        // A reset is passed on as one, so that a cut stream does not look complete.
+        for socket in [&self.client, &self.server] {
+            let _ = socket.set_linger(Some(Duration::ZERO));
+        }
+        Next::Close
     }
 }
 
 impl Direction {
-    fn advance(&mut self, from: &Socket, to: &Socket, buffer: &mut [u8]) -> io::Result<Next> {
-        match self.copy(from, to, buffer) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Next::Wait),
-            result => result,
-        }
-    }
-
-    fn copy(&mut self, mut from: &Socket, mut to: &Socket, buffer: &mut [u8]) -> io::Result<Next> {
+    /// Fails if the sender has reset the connection.
+    fn advance(&mut self, mut from: &Socket, to: &Socket, buffer: &mut [u8]) -> io::Result<Next> {
         for _ in 0..READS_PER_TURN {
-            while !self.pending.is_empty() {
-                let written = to.write(&self.pending)?;
-                self.pending = self.pending.split_off(written);
+            if !self.pending.is_empty() {
+                let pending = std::mem::take(&mut self.pending);
+                self.send(to, &pending);
             }
-            if self.ended {
+            if self.end.is_some() {
                 return Ok(Next::Close);
+            } else if !self.pending.is_empty() {
+                return Ok(Next::Wait);
             }
-            let length = from.read(buffer)?;
-            if length == 0 {
-                // An empty write waits for a connection in progress, which `shutdown` would abort.
-                to.send(&[]).and_then(|_| to.shutdown(Shutdown::Write))?;
-                self.ended = true;
-                continue;
+            match from.read(buffer) {
+                Ok(0) => {
+                    self.end = Some(
+                        to.shutdown(Shutdown::Write)
+                            .map_or(End::Unheard, |()| End::Clean),
+                    )
+                }
+                Ok(length) => self.send(to, &buffer[..length]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(Next::Wait),
+                Err(error) => return Err(error),
             }
-            let written = to.write(&buffer[..length]).unwrap_or(0);
-            self.pending = buffer[written..length].to_vec();
         }
         Ok(Next::Again)
+    }
+
+    /// Keeps what the receiver cannot take now.
+    fn send(&mut self, mut to: &Socket, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            match to.write(bytes) {
+                Ok(written) => (bytes, self.moved_at) = (&bytes[written..], Some(Instant::now())),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return self.pending = bytes.to_vec();
+                }
+                Err(_) => return self.end = Some(End::Unheard),
+            }
+        }
     }
 }

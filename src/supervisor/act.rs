@@ -1,133 +1,142 @@
-//! Feeds an event to an app's policy and carries out what follows from it.
+//! Feeds events to the apps' policies and carries out what follows from them.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::io;
 use std::time::Instant;
 
 use log::Level;
 use mio::Interest;
-use nix::sys::signal::Signal;
 
 use super::Supervisor;
+use super::entry::{Run, RunId};
+use super::jobs::Purpose;
 use super::reactor::{AppId, Source};
 use crate::listen::{Diag, Listener};
-use crate::policy::{Action, Event};
-use crate::process::Tree;
+use crate::policy::{Action, Event, News};
 use crate::protocol::Lane;
 
 impl Supervisor {
-    pub(super) fn feed(&mut self, id: AppId, event: Event) {
-        if !self.apps.contains(id) {
-            return;
-        }
-        let mut events = VecDeque::from([event]);
-        // A look waits until the policy has heard all other news, so that its reply is the latest.
-        let mut look = None;
-        loop {
-            while let Some(event) = events.pop_front() {
-                let entry = &mut self.apps[id];
-                for action in
-                    entry
-                        .policy
-                        .handle(event, Instant::now(), &entry.app.settings.lifecycle)
-                {
-                    log::trace!("{}: {action:?}", self.apps[id].app.name);
-                    match action {
-                        Action::Look { connections } => look = look.max(Some(connections)),
-                        action => events.extend(self.act(id, action)),
-                    }
-                }
-            }
-            let Some(connections) = look.take() else {
-                break;
-            };
-            let sight = self.look(id, connections);
-            events.extend(self.take_arrivals(id));
-            events.push_back(Event::Seen(sight));
-        }
-        let entry = &self.apps[id];
-        self.reactor.set_timer(
-            Source::Policy(id),
-            entry.policy.deadline(&entry.app.settings.lifecycle),
-        );
+    /// Queues an event for an app's policy.
+    pub(super) fn post(&mut self, id: AppId, event: Event) {
+        self.events.push_back((id, event));
     }
 
-    /// Returns the action's reply, if it has one.
-    fn act(&mut self, id: AppId, action: Action) -> Option<Event> {
+    pub(super) fn report(&mut self, id: AppId, lane: Lane, news: News) {
+        self.post(id, Event::On(lane, news));
+    }
+
+    /// Handles events, and those that they lead to, until none is left.
+    pub(super) fn settle_events(&mut self) {
+        // A look waits until the policy has heard all other news, so that its reply is the latest.
+        let mut looks = BTreeMap::new();
+        loop {
+            self.report_arrivals();
+            if let Some((id, event)) = self.events.pop_front() {
+                if let Some(connections) = self.feed(id, event) {
+                    *looks.entry(id).or_default() |= connections;
+                }
+            } else if let Some((id, connections)) = looks.pop_first() {
+                let sight = self.look(id, connections);
+                self.report_arrivals();
+                self.post(id, Event::Seen(sight));
+            } else if !self.arbitrate() && !self.advance_reload() {
+                return;
+            }
+        }
+    }
+
+    /// Returns the look that the policy asks for, if any.
+    fn feed(&mut self, id: AppId, event: Event) -> Option<bool> {
+        let (entry, now) = (self.apps.get_mut(id)?, Instant::now());
+        let mut look = None;
+        for action in entry.policy.handle(event, now, &entry.app.settings) {
+            log::trace!("{}: {action:?}", self.apps[id].app.name);
+            match action {
+                Action::Look { connections } => look = Some(connections),
+                action => self.act(id, action),
+            }
+        }
+        let (policy, settings) = (&self.apps[id].policy, &self.apps[id].app.settings);
+        self.reactor
+            .set_timer(Source::Policy(id), policy.deadline(now, settings));
+        self.fleet.update(id, policy.presence(settings), settings);
+        look
+    }
+
+    fn act(&mut self, id: AppId, action: Action) {
         match action {
-            Action::Look { .. } => unreachable!("`feed` does the looking"),
-            Action::Steer(lane) => {
-                self.each_listener(id, "steer clients", |listener, _| listener.steer(lane));
-                self.attend_or_warn(id, lane);
-            }
-            Action::Seal => {
-                self.each_listener(id, "turn new clients away", |listener, _| listener.seal())
-            }
-            Action::Probe => {
-                for listener in &mut self.apps[id].listeners {
-                    if let Err(error) = listener.probe(&self.diag) {
-                        log::debug!("cannot probe {}: {error}", listener.address());
-                    }
+            Action::Look { .. } => unreachable!("`settle_events` does the looking"),
+            Action::Steer(lane, share) => {
+                let is_new = self.apps[id]
+                    .listeners
+                    .iter()
+                    .any(|listener| listener.socket(lane).is_none());
+                self.each_listener(id, "steer clients", |listener, _| {
+                    listener.steer(lane, share)
+                });
+                if is_new {
+                    self.attend_or_warn(id, lane);
                 }
             }
-            Action::Start(lane) => return Some(self.start(id, lane)),
+            Action::Seal => self.seal(id),
+            Action::Start(lane) => self.start(id, lane),
+            Action::Probe(lane) => self.probe(id, lane),
+            Action::Admit(lane, gate) => self.set_gate(id, lane, gate),
             Action::Refuse { lane, address } => self.refuse(id, lane, address),
             Action::Relay(lane) => self.relay_stragglers(id, lane),
             Action::Suspend(lane) => {
-                return Some(Event::Suspended {
-                    lane,
-                    all: self.suspend(id, lane),
-                });
+                let all = self.suspend(id, lane);
+                self.report(id, lane, News::Suspended { all });
             }
-            Action::Resume(lane) => {
-                std::mem::take(&mut self.apps[id].runs[lane].as_mut()?.suspended).resume()
-            }
-            Action::Signal(lane) => {
-                let tree = self.tree(id, lane);
-                let entry = &mut self.apps[id];
-                let run = entry.runs[lane].as_mut()?;
-                let fresh = tree.without(&run.signalled);
-                run.was_booting |= !fresh.booting().is_empty();
-                fresh.signal(entry.app.settings.stop_signal);
-                fresh.resume();
-                run.signalled.extend(fresh);
-            }
-            Action::Remind(lane) => {
-                let tree = self.tree(id, lane);
-                let entry = &self.apps[id];
-                // An app that was forking workers goes on for a moment, and its own signal to
-                // the last of them can be missed in the same way.
-                if entry.runs[lane].as_ref()?.was_booting {
-                    tree.booting().signal(entry.app.settings.stop_signal);
+            Action::Freeze(lane) => self.freeze(id, lane),
+            Action::Resume(lane) => self.resume(id, lane),
+            Action::Signal(lane) => self.signal(id, lane),
+            Action::Remind(lane) => self.remind(id, lane),
+            Action::Kill(lane) => self.kill(id, lane),
+            Action::CheckHealth(lane) => self.check_health(id, lane),
+            Action::AskBusy(lane) => {
+                if let Some(command) = self.apps[id].app.settings.busy.clone() {
+                    self.start_job(self.run_id(id, lane), Purpose::Busy, &command);
                 }
             }
-            Action::Kill(lane) => self.tree(id, lane).signal(Signal::SIGKILL),
+            Action::Hook(lane, hook, reason) => {
+                if let Some(command) = self.apps[id].app.settings.hook(hook).cloned() {
+                    self.start_job(self.run_id(id, lane), Purpose::Hook(hook, reason), &command);
+                }
+            }
             Action::Tell(lane, notice) => self.tell(id, lane, notice),
         }
-        None
     }
 
-    pub(super) fn tree(&mut self, id: AppId, lane: Lane) -> Tree {
-        let tag = self.apps[id].runs[lane].as_ref().and_then(|run| run.tag);
-        tag.map(|tag| self.family.tree(tag)).unwrap_or_default()
+    /// With no instance on the lane, it names none.
+    fn run_id(&self, app: AppId, lane: Lane) -> RunId {
+        self.apps[app].runs[lane].as_ref().map_or(
+            RunId {
+                app,
+                lane,
+                serial: 0,
+            },
+            |run| run.id,
+        )
     }
 
-    /// Returns whether every process has stopped. They are listed after that check, so none
-    /// can have been forked unseen.
-    fn suspend(&mut self, id: AppId, lane: Lane) -> bool {
-        let stopped = self.apps[id].runs[lane]
-            .as_ref()
-            .is_some_and(|run| run.suspended.is_suspended());
-        let tree = self.tree(id, lane);
-        let Some(run) = &mut self.apps[id].runs[lane] else {
-            return true;
-        };
-        let all = stopped && tree == run.suspended;
-        if !all {
-            tree.suspend();
-            run.suspended = tree;
-        }
-        all
+    pub(super) fn run_mut(&mut self, id: RunId) -> Option<&mut Run> {
+        self.apps.get_mut(id.app)?.runs[id.lane]
+            .as_deref_mut()
+            .filter(|run| run.id == id)
+    }
+
+    fn seal(&mut self, id: AppId) {
+        let kept: Vec<bool> = (0..self.apps[id].listeners.len())
+            .map(|index| self.is_kept(id, index))
+            .collect();
+        let mut kept = kept.into_iter();
+        self.each_listener(id, "turn new clients away", |listener, _| {
+            match kept.next() {
+                Some(true) => Ok(()),
+                Some(false) | None => listener.seal(),
+            }
+        });
     }
 
     pub(super) fn each_listener(
@@ -149,11 +158,13 @@ impl Supervisor {
         }
     }
 
-    /// Watches a lane for clients while it has no instance, and else only for `shutdown`, so
-    /// that a running app's connections do not wake zso one by one.
+    /// Watches a lane for clients unless an app is accepting on it, and then only for
+    /// `shutdown`, so that a running app's connections do not wake zso one by one.
     pub(super) fn attend(&mut self, id: AppId, lane: Lane) -> io::Result<()> {
         let entry = &self.apps[id];
-        let interest = if entry.runs[lane].is_some() {
+        let is_taken = entry.runs[lane].as_ref().is_some_and(|run| !run.frozen)
+            && !entry.app.settings.handoff.zso_accepts();
+        let interest = if is_taken {
             Interest::PRIORITY
         } else {
             Interest::READABLE
@@ -181,6 +192,32 @@ impl Supervisor {
                 Level::Error,
                 format!("cannot watch its sockets: {error}"),
             );
+        }
+    }
+
+    pub(super) fn on_lane(&mut self, id: AppId, lane: Lane) {
+        let Some(entry) = self.apps.get(id) else {
+            return;
+        };
+        let Some(run) = &entry.runs[lane] else {
+            return self.post(id, Event::Nudge);
+        };
+        match &run.desk {
+            Some(desk) => {
+                if desk.gate != crate::policy::Gate::Open {
+                    self.post(id, Event::Nudge);
+                }
+                self.admit(id, lane, lane);
+            }
+            None if !run.frozen
+                && entry
+                    .listeners
+                    .iter()
+                    .any(|listener| listener.is_shut(lane)) =>
+            {
+                self.report(id, lane, News::Shut)
+            }
+            None => self.post(id, Event::Nudge),
         }
     }
 }

@@ -8,7 +8,7 @@ use mio::Interest;
 
 use super::Supervisor;
 use super::reactor::{AppId, Reactor, Source};
-use crate::policy::Event;
+use crate::policy::{Event, News};
 use crate::protocol::Lane;
 use crate::sys::signals::{IoSignal, IoSignals};
 
@@ -93,37 +93,35 @@ impl Supervisor {
         any
     }
 
-    pub(super) fn take_arrivals(&mut self, id: AppId) -> Vec<Event> {
-        let Some(entry) = self.apps.get_mut(id) else {
-            return Vec::new();
-        };
-        let arrived = |lane| {
-            let clients = entry
-                .listeners
-                .iter_mut()
-                .map(|listener| listener.tallies[lane].take_clients())
-                .sum();
-            entry.connections = entry.connections.wrapping_add(u64::from(clients));
-            (clients > 0).then_some(Event::Arrived { lane, clients })
-        };
-        Lane::BOTH.into_iter().filter_map(arrived).collect()
-    }
-
+    /// Tells the policies of the clients that have been collected.
     pub(super) fn report_arrivals(&mut self) {
         while let Some(id) = self.arrivals.unreported.pop() {
-            for event in self.take_arrivals(id) {
-                self.feed(id, event);
+            let Some(entry) = self.apps.get_mut(id) else {
+                continue;
+            };
+            for lane in Lane::BOTH {
+                let clients = entry
+                    .listeners
+                    .iter_mut()
+                    .map(|listener| listener.tallies[lane].take_clients())
+                    .sum();
+                if clients > 0 {
+                    let history = entry.history();
+                    history.connections = history.connections.wrapping_add(u64::from(clients));
+                    self.events
+                        .push_back((id, Event::On(lane, News::Arrived { clients })));
+                }
             }
         }
     }
 
     pub(super) fn on_arrivals(&mut self) {
         let any = self.collect_arrivals();
-        self.report_arrivals();
+        self.settle_events();
         let now = Instant::now();
         let awake = self.awake.iter().map(|&id| &self.apps[id]);
         let batch = awake
-            .filter_map(|entry| entry.policy.batch(now, &entry.app.settings.lifecycle))
+            .filter_map(|entry| entry.policy.batch(now, &entry.app.settings))
             .min();
         let mut batch = batch.filter(|batch| any && !batch.is_zero());
         let Arrivals {

@@ -1,170 +1,193 @@
-//! The connections that zso has accepted itself: to give the fallback, or to pass them on.
+//! The connections that zso itself is an end of: refusals, relays and probes.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use log::Level;
 use mio::Interest;
-use nix::sys::socket::{getsockopt, sockopt};
-use nix::unistd::geteuid;
 use slab::Slab;
 use socket2::Socket;
 
 use super::Supervisor;
+use super::entry::RunId;
+use super::jobs::Checking;
 use super::reactor::{AppId, Source};
-use crate::protocol::Lane;
-use crate::serve::{Next, Refusal, Relay};
+use crate::protocol::{Connection, Lane};
+use crate::serve::{Next, Probe, Refusal, Relay};
 use crate::sys::socket::inode;
 
-const ACCEPTS_PER_TURN: usize = 64;
 /// When to try again after `accept` has failed, for want of descriptors or memory.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-enum Service {
+pub enum Service {
     Refusal(Refusal),
     Relay(Relay),
+    Probe(Probe, Checking),
 }
 
 struct Client {
     service: Service,
-    inode: u64,
+    /// The instance that it is made for.
+    run: Option<RunId>,
+    /// Of the socket that zso has accepted, where that could be taken for an app's.
+    inode: Option<u64>,
+    number: u64,
 }
 
 #[derive(Default)]
 pub struct Clients {
     open: Slab<Client>,
-    inodes: HashSet<u64>,
+    inodes: HashMap<u64, usize>,
+    count: u64,
 }
 
 impl Clients {
-    pub fn is_empty(&self) -> bool {
-        self.open.is_empty()
+    /// Whether any client would lose something if zso ended now.
+    pub fn are_waiting(&self) -> bool {
+        self.open.iter().any(|(_, client)| match &client.service {
+            Service::Refusal(refusal) => !refusal.is_answered(),
+            Service::Relay(relay) => !relay.is_answered(),
+            Service::Probe(..) => false,
+        })
     }
 
     /// Whether the connection with this inode is zso's, and so not an app's.
     pub fn holds(&self, inode: u64) -> bool {
-        self.inodes.contains(&inode)
+        self.inodes.contains_key(&inode)
+    }
+
+    pub fn relayed(&self, index: usize, now: Instant) -> Option<Connection> {
+        let client = self.open.get(index)?;
+        let Service::Relay(relay) = &client.service else {
+            return None;
+        };
+        Some(relay.connection(client.number, now))
     }
 }
 
+/// A client from a queue, and its address; `None` for a datagram.
+pub type Accepted = Option<(Socket, Option<SocketAddr>)>;
+
 impl Supervisor {
-    pub(super) fn refuse(&mut self, id: AppId, lane: Lane, address: Option<usize>) {
-        for index in address.map_or(0..self.apps[id].listeners.len(), |index| index..index + 1) {
-            for client in self.accept(id, lane, index) {
-                self.serve(Service::Refusal(Refusal::new(client, Instant::now())));
+    /// The next in a queue, if any. The error is when to try again.
+    pub(super) fn accept(
+        &mut self,
+        id: AppId,
+        lane: Lane,
+        index: usize,
+    ) -> Result<Option<Accepted>, Duration> {
+        if self.is_left_queued(id, lane, index) {
+            return Ok(None);
+        }
+        match self.apps[id].listeners[index].accept(lane) {
+            Ok(client) => Ok(Some(client)),
+            // The second is a lane that an app has shut down.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::WouldBlock | ErrorKind::InvalidInput
+                ) =>
+            {
+                Ok(None)
+            }
+            Err(error) if error.kind() == ErrorKind::ConnectionAborted => Err(Duration::ZERO),
+            Err(error) => {
+                self.complain(id, Level::Error, format!("cannot accept a client: {error}"));
+                Err(ACCEPT_RETRY)
             }
         }
     }
 
-    pub(super) fn relay_stragglers(&mut self, id: AppId, lane: Lane) {
-        for index in 0..self.apps[id].listeners.len() {
-            for client in self.accept(id, lane, index) {
-                let entry = &mut self.apps[id];
-                // The app will take zso for the client. So zso dials the address that the client
-                // dialled, which keeps a remote one off loopback, and lends its uid to no other.
-                let server = match client.local_addr() {
-                    Ok(dialled) if !dialled.is_unix() => Some(dialled),
-                    _ if getsockopt(&client, sockopt::PeerCredentials)
-                        .is_ok_and(|peer| peer.uid() == geteuid().as_raw()) =>
-                    {
-                        entry.listeners[index].reachable().ok()
-                    }
-                    _ => None,
-                };
-                let relay = match server {
-                    Some(server) => Relay::open(client, &server).map_err(|(client, _)| client),
-                    None => Err(client),
-                };
-                // The relay's own arrival will count this client again.
-                entry.connections = entry.connections.wrapping_sub(relay.is_ok().into());
-                self.serve(relay.map_or_else(
-                    |client| Service::Refusal(Refusal::new(client, Instant::now())),
-                    Service::Relay,
-                ));
-            }
-        }
-    }
-
-    /// Takes a batch from a queue, and sees to it that the policy hears of any rest.
-    fn accept(&mut self, id: AppId, lane: Lane, index: usize) -> Vec<Socket> {
-        let mut clients = Vec::new();
-        let mut retry = Duration::ZERO;
-        // While an instance has the lane, the policy will not ask again.
-        let batch = if self.apps[id].runs[lane].is_some() {
-            4096
-        } else {
-            ACCEPTS_PER_TURN
+    /// Returns its index, unless it could not be watched.
+    pub(super) fn serve(&mut self, service: Service, run: Option<RunId>) -> Option<usize> {
+        let index = self.clients.open.vacant_key();
+        let source = Source::Client(index);
+        let watch = |socket| {
+            self.reactor
+                .watch(socket, source, Interest::READABLE | Interest::WRITABLE)
         };
-        for _ in 0..batch {
-            match self.apps[id].listeners[index].accept(lane) {
-                Ok(client) => clients.push(client),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return clients,
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    self.complain(id, Level::Error, format!("cannot accept a client: {error}"));
-                    retry = ACCEPT_RETRY;
-                    break;
-                }
-            }
-        }
-        self.reactor.set_timer_in(Source::Lane(id, lane), retry);
-        clients
-    }
-
-    fn serve(&mut self, service: Service) {
-        let source = Source::Client(self.clients.open.vacant_key());
-        let both = Interest::READABLE | Interest::WRITABLE;
-        let (client, watched) = match &service {
-            Service::Refusal(refusal) => {
-                self.reactor.set_timer(source, refusal.deadline);
-                (
-                    &refusal.client,
-                    self.reactor
-                        .watch(&refusal.client, source, Interest::READABLE),
-                )
-            }
-            Service::Relay(relay) => {
-                let watch = |socket| self.reactor.watch(socket, source, both);
-                (
-                    &relay.client,
-                    watch(&relay.client).and_then(|()| watch(&relay.server)),
-                )
-            }
+        let (accepted, watched) = match &service {
+            Service::Refusal(Refusal { client, .. }) => (Some(client), watch(client)),
+            Service::Relay(relay) => (
+                Some(&relay.client),
+                watch(&relay.client).and_then(|()| watch(&relay.server)),
+            ),
+            Service::Probe(probe, _) => (None, watch(&probe.server)),
         };
         if let Err(error) = watched {
-            return log::error!("cannot serve a client: {error}");
+            log::error!("cannot watch a connection: {error}");
+            return None;
         }
-        let inode = inode(client.as_fd());
-        self.clients.inodes.insert(inode);
-        self.clients.open.insert(Client { service, inode });
+        if let Service::Probe(probe, _) = &service {
+            self.reactor.set_timer(source, probe.deadline);
+        }
+        let inode = accepted
+            .filter(|_| run.is_none())
+            .map(|client| inode(client.as_fd()));
+        self.clients
+            .inodes
+            .extend(inode.map(|inode| (inode, index)));
+        self.clients.count += 1;
+        Some(self.clients.open.insert(Client {
+            service,
+            run,
+            inode,
+            number: self.clients.count,
+        }))
     }
 
     pub(super) fn on_client(&mut self, index: usize) {
         let Some(client) = self.clients.open.get_mut(index) else {
             return;
         };
-        let now = Instant::now();
-        let (next, deadline) = match &mut client.service {
+        let (now, run) = (Instant::now(), client.run);
+        let (next, deadline, verdict) = match &mut client.service {
             Service::Refusal(refusal) => (
                 refusal.advance(&mut self.buffer, now),
                 Some(refusal.deadline),
+                None,
             ),
-            Service::Relay(relay) => (relay.advance(&mut self.buffer), None),
+            Service::Relay(relay) => (relay.advance(&mut self.buffer), None, None),
+            Service::Probe(probe, checking) => (
+                probe.advance(&mut self.buffer, now),
+                Some(probe.deadline),
+                probe.take_verdict().map(|passed| (*checking, passed)),
+            ),
         };
-        let timer = match next {
-            Next::Wait if deadline.is_none_or(|deadline| now < deadline) => deadline,
-            Next::Again if deadline.is_none_or(|deadline| now < deadline) => Some(now),
-            Next::Wait | Next::Again | Next::Close => {
-                let client = self.clients.open.remove(index);
-                self.clients.inodes.remove(&client.inode);
-                if self.clients.is_empty() {
-                    self.clients = Clients::default();
-                }
-                None
+        match next {
+            Next::Wait if deadline.is_none() => {}
+            Next::Wait if deadline > Some(now) => {
+                self.reactor.set_timer(Source::Client(index), deadline)
             }
-        };
-        self.reactor.set_timer(Source::Client(index), timer);
+            Next::Again if deadline.is_none_or(|deadline| now < deadline) => {
+                self.reactor.set_timer(Source::Client(index), now)
+            }
+            Next::Wait | Next::Again | Next::Close => self.close_client(index),
+        }
+        if let Some((run, (checking, passed))) = run.zip(verdict) {
+            self.finish_check(run, checking, passed);
+        }
+    }
+
+    fn close_client(&mut self, index: usize) {
+        self.reactor.set_timer(Source::Client(index), None);
+        let Client { run, inode, .. } = self.clients.open.remove(index);
+        inode.and_then(|inode| self.clients.inodes.remove(&inode));
+        let Some(run) = run else { return };
+        let limit = self
+            .apps
+            .get(run.app)
+            .and_then(|entry| entry.app.settings.max_connections);
+        let desk = self.run_mut(run).and_then(|run| run.desk.as_mut());
+        // Only a desk that was full can have left clients waiting.
+        if desk.is_some_and(|desk| {
+            desk.relays.remove(&index)
+                && limit.is_some_and(|limit| desk.relays.len() + 1 >= limit.get() as usize)
+        }) {
+            self.admit(run.app, run.lane, run.lane);
+        }
     }
 }

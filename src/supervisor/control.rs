@@ -43,6 +43,10 @@ pub enum Stage {
     Status(StatusJob),
     /// For this many apps.
     Waiting(usize),
+    /// For a reload, which may have to wait for the last one.
+    Reload {
+        begun: bool,
+    },
     /// For the supervisor's end.
     Shutdown,
     Closing {
@@ -112,7 +116,15 @@ impl Supervisor {
                 }
             }
         }
-        self.continue_status(index);
+        if let Stage::Status(job) = &mut self.control.callers[index].stage {
+            let mut job = std::mem::take(job);
+            match self.advance_status(&mut job) {
+                Some(snapshot) => [Reply::Snapshot(snapshot), Reply::End]
+                    .iter()
+                    .for_each(|reply| self.reply(index, reply)),
+                None => self.control.callers[index].stage = Stage::Status(job),
+            }
+        }
 
         let caller = &mut self.control.callers[index];
         let (now, sent) = (Instant::now(), caller.send());
@@ -123,7 +135,7 @@ impl Supervisor {
                 (now < until).then_some(Some(until)).ok_or(())
             }
             Stage::Status(_) => Ok(Some(now)),
-            Stage::Waiting(_) | Stage::Shutdown => Ok(None),
+            Stage::Waiting(_) | Stage::Reload { .. } | Stage::Shutdown => Ok(None),
         };
         if timer.is_err() {
             self.control.callers.remove(index);
@@ -141,13 +153,16 @@ impl Supervisor {
         serde_json::to_writer(&mut caller.output, reply).expect("a reply is plain data");
         caller.output.push(b'\n');
         match reply {
-            Reply::End | Reply::Refused(_) | Reply::UnknownApp { .. } => {
+            Reply::End | Reply::BadFile(_) | Reply::Refused(_) | Reply::UnknownApp { .. } => {
                 caller.stage = Stage::Closing {
                     until: Instant::now() + REPLY_TIMEOUT,
                 };
             }
-            Reply::Snapshot(_) | Reply::Progress(_) | Reply::Done { .. } | Reply::Failed { .. } => {
-            }
+            Reply::Snapshot(_)
+            | Reply::Reloaded(_)
+            | Reply::Progress(_)
+            | Reply::Done { .. }
+            | Reply::Failed { .. } => {}
         }
         self.reactor
             .set_timer(Source::Caller(index), Instant::now());

@@ -1,25 +1,39 @@
 //! What the supervisor keeps for each app, and for each instance while it runs.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
 use std::time::Instant;
 
-use mio::unix::pipe::Receiver;
-
-use crate::config::{Address, App};
-use crate::listen::Listener;
+use super::desk::Desk;
+use super::output::Output;
+use super::reactor::AppId;
+use crate::config::{App, Identity};
+use crate::listen::{Listener, Peer};
 use crate::policy;
-use crate::process::{Adopter, Exit, Offer, Tag, Tree};
-use crate::protocol::{Lane, PerLane};
-use crate::state::Capture;
+use crate::process::{Adopter, Exit, NotifySocket, Offer, Tag, Tree};
+use crate::protocol::{Counters, Lane, PerLane};
 
 pub struct Entry {
     pub app: App,
+    pub identity: Option<Rc<Identity>>,
+    /// Its place in the file.
+    pub rank: u32,
     /// In the order of `app.listen`.
     pub listeners: Box<[Listener]>,
     pub policy: policy::App,
     pub runs: PerLane<Option<Box<Run>>>,
+    /// An app that has never woken has none.
+    pub history: Option<Box<History>>,
+}
+
+#[derive(Default)]
+pub struct History {
     pub starts: u64,
     pub connections: u64,
+    pub counters: Counters,
     pub trouble: Option<Box<Trouble>>,
+    /// Why the fleet last asked it to stop.
+    pub gave_way: Option<String>,
 }
 
 /// An app's last error.
@@ -30,25 +44,57 @@ pub struct Trouble {
     pub until_ready: bool,
 }
 
+/// Names one instance, for what may outlive it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RunId {
+    pub app: AppId,
+    pub lane: Lane,
+    /// Counts the instances of all apps.
+    pub serial: u64,
+}
+
 pub struct Run {
-    /// Which of the app's starts this is.
-    pub number: u64,
+    pub id: RunId,
     pub began: Instant,
-    /// `None` if no process could be made.
+    /// What it was started with.
+    pub fingerprint: u64,
+    /// Its processes, while it has any.
     pub tag: Option<Tag>,
+    /// Its `command` has been started.
+    pub spawned: bool,
     pub exit: Option<Exit>,
-    pub output: Option<Receiver>,
-    pub capture: Capture,
+    pub output: Output,
+    pub notify: Option<NotifySocket>,
+    pub status: Option<String>,
     pub adopter: Option<Adopter>,
     pub adopted: bool,
+    /// Where zso accepts in its name.
+    pub desk: Option<Desk>,
+    /// It has given the sign that `ready` asks for.
+    pub signed: bool,
+    /// A check of readiness or health is under way.
+    pub checking: bool,
+    pub checked_at: Option<Instant>,
+    /// How zso's last probe shows among its connections.
+    pub probe: Option<Peer>,
+    pub frozen: bool,
     pub suspended: Tree,
     pub signalled: Tree,
     /// It had workers that were still booting when it got the stop signal.
     pub was_booting: bool,
+    pub stop: Stop,
     pub woken_by: Waker,
     pub other_ports: Vec<String>,
     /// What may explain a failure to start.
     pub hint: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    NotAsked,
+    /// `stopCommand` is running.
+    Asking,
+    Asked,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,27 +105,76 @@ pub enum Waker {
     Client(String),
 }
 
-impl Entry {
-    pub fn new(app: App, listeners: Box<[Listener]>) -> Entry {
-        let (policy, runs) = Default::default();
-        Entry {
-            app,
-            listeners,
-            policy,
-            runs,
-            starts: 0,
-            connections: 0,
-            trouble: None,
+impl Run {
+    pub fn new(id: RunId, output: Output, woken_by: Waker) -> Run {
+        Run {
+            id,
+            began: Instant::now(),
+            fingerprint: 0,
+            tag: None,
+            spawned: false,
+            exit: None,
+            output,
+            notify: None,
+            status: None,
+            adopter: None,
+            adopted: false,
+            desk: None,
+            signed: false,
+            checking: false,
+            checked_at: None,
+            probe: None,
+            frozen: false,
+            suspended: Tree::default(),
+            signalled: Tree::default(),
+            was_booting: false,
+            stop: Stop::NotAsked,
+            woken_by,
+            other_ports: Vec::new(),
+            hint: None,
         }
     }
 
+    pub fn tags(&self) -> impl Iterator<Item = Tag> {
+        self.tag
+            .into_iter()
+            .chain(self.desk.iter().flat_map(Desk::tags))
+    }
+}
+
+impl Entry {
     pub fn all_runs(&self) -> impl Iterator<Item = &Run> {
         self.runs.0.iter().flatten().map(Box::as_ref)
     }
 
-    /// The port of the first TCP address, which `appPort` stands for.
+    pub fn newest_run(&self) -> Option<&Run> {
+        self.all_runs().max_by_key(|run| run.id.serial)
+    }
+
+    pub fn history(&mut self) -> &mut History {
+        self.history.get_or_insert_default()
+    }
+
+    pub fn trouble(&self) -> Option<&Trouble> {
+        self.history.as_ref()?.trouble.as_deref()
+    }
+
+    pub fn state(&self) -> crate::protocol::AppState {
+        self.policy.state(&self.app.settings)
+    }
+
+    /// The first port in `listen`, which `appPort` stands for.
     pub fn first_port(&self) -> Option<u16> {
         first_port(&self.listeners)
+    }
+
+    /// The value of `PORT`.
+    pub fn port_variable(&self) -> Option<u16> {
+        let settings = &self.app.settings;
+        match &settings.upstream {
+            Some(upstream) => upstream.port(),
+            None => settings.app_port.map(u16::from).or(self.first_port()),
+        }
     }
 }
 
@@ -93,7 +188,7 @@ fn first_port(listeners: &[Listener]) -> Option<u16> {
 pub fn offers<'a>(app: &App, listeners: &'a [Listener], lane: Lane) -> Vec<Offer<'a>> {
     let first_port = first_port(listeners);
     let offer = |listener: &'a Listener| {
-        let address: Address = listener.address();
+        let address = listener.address();
         let app_port = app
             .settings
             .app_port
@@ -106,4 +201,31 @@ pub fn offers<'a>(app: &App, listeners: &'a [Listener], lane: Lane) -> Vec<Offer
         })
     };
     listeners.iter().filter_map(offer).collect()
+}
+
+/// A digest of all that an instance cannot change its mind about once it is started.
+pub fn fingerprint(app: &App, from_file: &[(String, String)]) -> u64 {
+    let settings = &app.settings;
+    let watchdog = settings
+        .health
+        .as_ref()
+        .filter(|health| health.check.is_none())
+        .map(|health| health.interval);
+    let names: Vec<_> = app.listen.iter().map(|listen| &listen.name).collect();
+    let env: std::collections::BTreeMap<_, _> = from_file
+        .iter()
+        .chain(&settings.env)
+        .map(|(name, value)| (name, value))
+        .collect();
+    let mut hasher = DefaultHasher::new();
+    (&app.command, &settings.program, &settings.dir, env, names).hash(&mut hasher);
+    (
+        &settings.user,
+        &settings.group,
+        settings.app_port,
+        &settings.exclusive,
+        watchdog,
+    )
+        .hash(&mut hasher);
+    hasher.finish()
 }

@@ -1,108 +1,156 @@
-//! Starts an instance with its sockets, and attends to it: its output and its `bind` calls.
+//! Starts an instance with its sockets, answers its `bind` calls, and takes the sockets back.
 
-use std::io::{ErrorKind, Read};
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Context;
-use log::Level;
 use mio::Interest;
-use mio::unix::pipe;
 
-use super::Supervisor;
-use super::entry::{Run, Waker, offers};
+use super::desk::Desk;
+use super::entry::{Entry, Run, RunId, Waker, fingerprint, offers};
+use super::jobs::Purpose;
+use super::output::Output;
 use super::reactor::{AppId, Source};
-use crate::config::Handoff;
-use crate::policy::Event;
-use crate::process::{Adopter, Exit, Launch, Tree};
+use super::{Owner, Supervisor};
+use crate::config::{Handoff, Hook, Ready};
+use crate::policy::News;
+use crate::process::{Adopter, Exit, Launch, NotifySocket, env_from_file};
 use crate::protocol::Lane;
-use crate::state::{Capture, LogName};
 use crate::sys::socket::set_nonblocking;
 
-/// How long an app's output is left unread while the disk is behind.
-const OUTPUT_PAUSE: Duration = Duration::from_millis(10);
-/// Enough reads to empty the largest pipe that an ordinary user can make.
-const LAST_READS: usize = 17;
+impl Entry {
+    /// What the app's `command` is started with, and its fingerprint.
+    pub(super) fn prepare(&self, notify: &NotifySocket) -> anyhow::Result<(Launch, u64)> {
+        let (app, settings, identity) = (&self.app, &self.app.settings, self.identity.as_deref());
+        let from_file = env_from_file(settings, identity)?;
+        let mut launch = Launch::new(
+            app,
+            identity,
+            &app.command,
+            &from_file,
+            self.port_variable(),
+        );
+        settings
+            .program
+            .iter()
+            .for_each(|program| launch.execute(program));
+        launch.set("NOTIFY_SOCKET", &notify.name);
+        if let Some(health) = settings
+            .health
+            .as_ref()
+            .filter(|health| health.check.is_none())
+        {
+            launch.set("WATCHDOG_USEC", health.interval.as_micros().to_string());
+        }
+        Ok((launch, fingerprint(app, &from_file)))
+    }
+}
 
 impl Supervisor {
-    /// Returns what the policy needs to hear of it.
-    pub(super) fn start(&mut self, id: AppId, lane: Lane) -> Event {
-        let entry = &mut self.apps[id];
-        let queued: Vec<u32> = entry
-            .listeners
-            .iter()
-            .map(|listener| listener.tallies[lane].announced())
-            .collect();
-        entry.starts += 1;
-        let mut run = Box::new(Run {
-            number: entry.starts,
-            began: Instant::now(),
-            tag: None,
-            exit: None,
-            output: None,
-            capture: Capture::new(LogName::of(&entry.app)),
-            adopter: None,
-            adopted: false,
-            suspended: Tree::default(),
-            signalled: Tree::default(),
-            was_booting: false,
-            woken_by: queued
-                .iter()
-                .position(|&clients| clients > 0)
-                .map_or(Waker::Command, Waker::Unknown),
-            other_ports: Vec::new(),
-            hint: None,
+    pub(super) fn start(&mut self, id: AppId, lane: Lane) {
+        self.each_listener(id, "open a second listener", |listener, _| {
+            listener.open(lane)
         });
-        let event = match self.spawn(id, lane, &mut run) {
-            Ok(()) => Event::Arrived {
-                lane,
-                clients: queued.iter().sum(),
-            },
-            Err(error) => {
-                run.exit = Some(Exit::NeverRan(format!("{error:#}")));
-                Event::Exited {
-                    lane,
-                    clean: false,
-                    gone: run.tag.is_none(),
-                }
-            }
+        self.serial += 1;
+        let run_id = RunId {
+            app: id,
+            lane,
+            serial: self.serial,
         };
-        self.apps[id].runs[lane] = Some(run);
+        let entry = &mut self.apps[id];
+        let queued = |lane| {
+            entry
+                .listeners
+                .iter()
+                .map(move |listener| listener.tallies[lane].announced())
+        };
+        let clients = queued(lane).sum();
+        let waker = queued(lane)
+            .zip(queued(!lane))
+            .position(|queued| queued != (0, 0));
+        let run = Run::new(
+            run_id,
+            Output::new(&entry.app),
+            waker.map_or(Waker::Command, Waker::Unknown),
+        );
+        entry.runs[lane] = Some(Box::new(run));
         self.awake.insert(id);
+        self.report(id, lane, News::Arrived { clients });
+        match self.apps[id].app.settings.hook(Hook::Starting).cloned() {
+            Some(command) => {
+                self.apps[id].history().starts += 1;
+                self.start_job(run_id, Purpose::Hook(Hook::Starting, None), &command);
+            }
+            None => {
+                let is_process = self.apps[id].app.settings.handoff != Handoff::Connection;
+                self.apps[id].history().starts += u64::from(is_process);
+                self.launch(id, lane);
+            }
+        }
         self.attend_or_warn(id, lane);
         self.end_batch();
-        event
+        self.schedule_weighing(id);
     }
 
-    fn spawn(&mut self, id: AppId, lane: Lane, run: &mut Run) -> anyhow::Result<()> {
-        let entry = &self.apps[id];
+    pub(super) fn launch(&mut self, id: AppId, lane: Lane) {
+        if let Err(error) = self.spawn(id, lane) {
+            self.fail_start(id, lane, format!("{error:#}"));
+        }
+    }
+
+    pub(super) fn fail_start(&mut self, id: AppId, lane: Lane, cause: String) {
+        let Some(run) = &mut self.apps[id].runs[lane] else {
+            return;
+        };
+        run.exit = Some(Exit::NeverRan(cause));
+        let gone = run.tag.is_none();
+        self.report(id, lane, News::Exited { clean: false, gone });
+    }
+
+    fn spawn(&mut self, id: AppId, lane: Lane) -> anyhow::Result<()> {
+        let entry = &mut self.apps[id];
+        let notify = NotifySocket::open().context("cannot open a notify socket")?;
+        self.reactor
+            .watch(&notify, Source::Notify(id, lane), Interest::READABLE)?;
+        let (mut launch, fingerprint) = entry.prepare(&notify)?;
         let (app, settings) = (&entry.app, &*entry.app.settings);
+        let run = entry.runs[lane].as_mut().context("it has ended")?;
         let offers = offers(app, &entry.listeners, lane);
         anyhow::ensure!(
             offers.len() == entry.listeners.len(),
             "cannot open a second listener"
         );
-        let mut launch = Launch::new(
-            app,
-            &app.command,
-            settings.app_port.map(u16::from).or(entry.first_port()),
-        )?;
-        launch.announce_sockets(app);
-        match settings.handoff {
-            Handoff::Auto => launch.filter(Adopter::filter(&offers)),
-            Handoff::Fds => {}
-        }
 
-        let (writer, reader) = pipe::new().context("cannot make a pipe for its output")?;
-        writer.set_nonblocking(false)?;
-        self.reactor
-            .watch(&reader, Source::Output(id, lane), Interest::READABLE)?;
-        run.output = Some(reader);
-        let mut fds = vec![None, Some(writer.as_fd()), Some(writer.as_fd())];
+        run.fingerprint = fingerprint;
+        run.notify = Some(notify);
+        if let Some(Ready::Log(text)) = &settings.ready {
+            run.output.watch_for(text);
+        }
+        let output = run
+            .output
+            .open(&self.reactor, Source::Output(id, lane))
+            .context("cannot make a pipe for its output")?;
+
         for offer in &offers {
             // The flag is shared with every earlier instance. Apps expect it as `socket` leaves it.
-            set_nonblocking(offer.socket, false)?;
-            fds.push(Some(offer.socket));
+            set_nonblocking(offer.socket, settings.handoff.zso_accepts())?;
+        }
+        let sockets = offers.iter().map(|offer| Some(offer.socket));
+        let mut fds = vec![None, Some(output.as_fd()), Some(output.as_fd())];
+        match settings.handoff {
+            Handoff::Auto | Handoff::Fds => {
+                launch.announce_sockets(app);
+                fds.extend(sockets);
+                if settings.handoff == Handoff::Auto {
+                    launch.filter(Adopter::filter(&offers));
+                }
+            }
+            Handoff::Stdin => fds[0] = Some(offers[0].socket),
+            Handoff::Proxy => run.desk = Some(Desk::new(None)),
+            Handoff::Connection => {
+                (run.desk, run.spawned) = (Some(Desk::new(Some((launch, output)))), true);
+                return Ok(());
+            }
         }
 
         let (tag, pid, notifier) = self
@@ -110,15 +158,15 @@ impl Supervisor {
             .spawn(launch, &fds)
             .context("cannot start a process")?;
         log::debug!("{}: started pid {pid}", app.name);
-        run.tag = Some(tag);
-        self.owners.insert(tag, (id, lane));
+        (run.tag, run.spawned) = (Some(tag), true);
+        self.owners.insert(tag, Owner::Instance(id, lane));
         match notifier {
             Some(Ok(notifier)) => {
                 self.reactor
                     .watch(&notifier, Source::Calls(id, lane), Interest::READABLE)?;
                 run.adopter = Some(Adopter::new(notifier));
             }
-            Some(Err(error)) => run.hint = Some(super::tell::adoption_hint(&error)),
+            Some(Err(error)) => run.hint = Some(super::findings::adoption_hint(&error)),
             None => {}
         }
         Ok(())
@@ -144,70 +192,21 @@ impl Supervisor {
         }
     }
 
-    pub(super) fn on_output(&mut self, id: AppId, lane: Lane) {
-        let source = Source::Output(id, lane);
-        if !self.reactor.has_timer(source) && self.read_output(id, lane) {
-            self.reactor.set_timer_in(
-                source,
-                if self.logs.is_behind() {
-                    OUTPUT_PAUSE
-                } else {
-                    Duration::ZERO
-                },
-            );
-        }
-    }
-
-    /// Returns whether there may be more.
-    fn read_output(&mut self, id: AppId, lane: Lane) -> bool {
-        let Some(run) = self
-            .apps
-            .get_mut(id)
-            .and_then(|entry| entry.runs[lane].as_mut())
-        else {
-            return false;
-        };
-        match run
-            .output
-            .as_mut()
-            .map(|output| output.read(&mut self.buffer))
-        {
-            Some(Ok(length @ 1..)) => {
-                run.capture.feed(&self.logs, &self.buffer[..length]);
-                return true;
-            }
-            Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
-            Some(Ok(0) | Err(_)) | None => run.output = None,
-        }
-        false
-    }
-
-    /// Logs all that the instance has written, and returns its last lines.
-    pub(super) fn last_words(&mut self, id: AppId, lane: Lane) -> Vec<String> {
-        for _ in 0..LAST_READS {
-            if !self.read_output(id, lane) {
-                break;
-            }
-        }
-        let Some(run) = &mut self.apps[id].runs[lane] else {
-            return Vec::new();
-        };
-        run.capture.finish(&self.logs);
-        run.capture.last_lines()
-    }
-
     /// Takes the lane back from an instance that has ended.
-    pub(super) fn release(&mut self, id: AppId, lane: Lane) -> Option<Box<Run>> {
+    pub(super) fn release(&mut self, id: AppId, lane: Lane) {
         self.last_words(id, lane);
-        let run = self.apps[id].runs[lane].take()?;
-        run.tag.and_then(|tag| self.owners.remove(&tag));
+        let Some(run) = self.apps[id].runs[lane].take() else {
+            return;
+        };
+        self.cancel_checks(run.id);
         if self.apps[id].all_runs().next().is_none() {
             self.awake.remove(&id);
+            self.reactor.set_timer(Source::Scales(id), None);
         }
-        self.reactor.set_timer(Source::Output(id, lane), None);
+        for source in [Source::Output(id, lane), Source::Lane(id, lane)] {
+            self.reactor.set_timer(source, None);
+        }
         self.each_listener(id, "listen again", |listener, _| listener.revive(lane));
         self.attend_or_warn(id, lane);
-        self.note(id, Level::Debug, format_args!("took its sockets back"));
-        Some(run)
     }
 }

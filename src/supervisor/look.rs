@@ -6,87 +6,155 @@ use std::time::Instant;
 use super::Supervisor;
 use super::entry::Waker;
 use super::reactor::AppId;
-use crate::listen::Seen;
-use crate::protocol::{Connection, Lane, PerLane, Sight, Stage};
+use crate::listen::{Peer, Seen};
+use crate::process::Tree;
+use crate::protocol::{Connection, Lane, PerLane, Queue, Sight};
 
 impl Supervisor {
     pub(super) fn look(&mut self, id: AppId, with_connections: bool) -> Sight {
         for lane in Lane::BOTH {
-            if self.apps[id].runs[lane].is_some() {
+            if self.apps[id].runs[lane]
+                .as_ref()
+                .is_some_and(|run| run.desk.is_none() && !run.frozen)
+            {
                 self.each_listener(id, "keep listening", |listener, _| listener.mend(lane));
                 self.look_up_waker(id, lane);
             }
         }
         self.collect_arrivals();
-        let listeners = self.apps[id].listeners.iter_mut();
-        let queues = listeners
-            .map(|listener| PerLane(Lane::BOTH.map(|lane| listener.look(lane, &self.diag))))
+        let addresses = 0..self.apps[id].listeners.len();
+        let queues = addresses
+            .map(|index| PerLane(Lane::BOTH.map(|lane| self.queue(id, lane, index))))
             .collect();
-        let connections =
-            with_connections.then(|| PerLane(Lane::BOTH.map(|lane| self.connections(id, lane))));
         Sight {
             queues,
-            connections,
+            connections: with_connections.then(|| self.connections(id)),
         }
     }
 
-    /// What the lane's instance holds, and the handshakes that may yet reach it.
-    pub(super) fn connections(&mut self, id: AppId, lane: Lane) -> Vec<Connection> {
-        if self.apps[id].runs[lane].is_none() {
-            return Vec::new();
+    fn queue(&mut self, id: AppId, lane: Lane, index: usize) -> Queue {
+        let queue = self.apps[id].listeners[index].look(lane, &self.diag);
+        if self.is_left_queued(id, lane, index) {
+            Queue {
+                waiting: 0,
+                ..queue
+            }
+        } else {
+            queue
         }
-        let mut seen = Vec::new();
-        for listener in &self.apps[id].listeners {
-            match listener.connections(&self.diag) {
-                Ok(connections) => seen.extend(connections),
-                Err(error) => {
-                    log::warn!(
-                        "cannot see the connections of {}: {error}",
-                        listener.address()
-                    );
-                    // Nothing may be stopped on the strength of a failed look.
-                    return vec![Connection {
-                        id: 0,
-                        stage: Stage::Unanswered,
-                    }];
-                }
+    }
+
+    /// What each lane's instance holds, and the handshakes that may yet reach it.
+    pub(super) fn connections(&mut self, id: AppId) -> PerLane<Vec<Connection>> {
+        let needs_kernel = self.apps[id]
+            .all_runs()
+            .any(|run| run.desk.as_ref().is_none_or(|desk| desk.has_remains()));
+        let listeners = self.apps[id].listeners.iter().filter(|_| needs_kernel);
+        match listeners
+            .map(|listener| listener.connections(&self.diag))
+            .collect::<Result<Vec<_>, _>>()
+        {
+            Ok(seen) => {
+                let is_apps = |seen: &Seen| {
+                    !seen.connection.is_open() || seen.inode != 0 && !self.clients.holds(seen.inode)
+                };
+                let seen: Vec<Seen> = seen.into_iter().flatten().filter(is_apps).collect();
+                PerLane(Lane::BOTH.map(|lane| self.held(id, lane, &seen)))
+            }
+            Err(error) => {
+                log::warn!(
+                    "cannot see the connections of {}: {error}",
+                    self.apps[id].app.name
+                );
+                // Nothing may be stopped on the strength of a failed look.
+                PerLane(Lane::BOTH.map(|_| vec![Connection::unanswered(0)]))
             }
         }
-        self.add_foreign_unix_connections(id, lane, &mut seen);
-        let is_apps = |seen: &Seen| {
-            !seen.connection.is_open() || seen.inode != 0 && !self.clients.holds(seen.inode)
-        };
-        seen.into_iter()
-            .filter(is_apps)
-            .map(|seen| seen.connection)
-            .collect()
     }
 
-    /// The kernel files a Unix connection under its client's network namespace. So one from a
-    /// container shows only among the descriptors of the process that accepted it.
-    fn add_foreign_unix_connections(&mut self, id: AppId, lane: Lane, seen: &mut Vec<Seen>) {
-        if self.apps[id]
+    /// Those of the app's connections that are the lane's instance's.
+    fn held(&mut self, id: AppId, lane: Lane, seen: &[Seen]) -> Vec<Connection> {
+        let entry = &self.apps[id];
+        let Some(run) = &entry.runs[lane] else {
+            return Vec::new();
+        };
+        let (probe, now) = (run.probe, Instant::now());
+        let mut held = Vec::new();
+        if let Some(desk) = &run.desk {
+            held.extend(
+                desk.children()
+                    .map(|tag| Connection::unanswered(tag.into())),
+            );
+            held.extend(
+                desk.relays
+                    .iter()
+                    .filter_map(|&index| self.clients.relayed(index, now)),
+            );
+            // A process may have left its connection to another.
+            if !desk.has_remains() || !held.is_empty() {
+                return held;
+            }
+        }
+        let is_shared = entry.runs[!lane].is_some();
+        let is_tcp = entry
             .listeners
             .iter()
-            .all(|listener| listener.address().port().is_some())
-        {
-            return;
-        }
-        let mut known: HashSet<u64> = seen.iter().map(|seen| seen.inode).collect();
-        for held in self
-            .tree(id, lane)
-            .sockets()
-            .filter(|held| known.insert(held.inode))
-        {
-            if let Some(socket) = held.copy_if_unix()
-                && self.apps[id]
-                    .listeners
+            .all(|listener| !listener.is_udp() && !listener.is_unix());
+        let tree = if is_shared || !is_tcp {
+            self.tree(id, lane)
+        } else {
+            Tree::default()
+        };
+        // If zso may not look into the processes, any connection could be theirs.
+        let inodes = is_shared.then(|| tree.socket_inodes()).flatten();
+        let is_held = |seen: &&Seen| {
+            !seen.connection.is_open()
+                || inodes
+                    .as_ref()
+                    .is_none_or(|inodes| inodes.contains(&seen.inode))
+        };
+        let seen_held = seen
+            .iter()
+            .filter(is_held)
+            .filter(|seen| probe.is_none() || seen.peer != probe);
+        held.extend(seen_held.map(|seen| seen.connection));
+        held.extend(
+            self.unseen(id, &tree, seen)
+                .into_iter()
+                .map(Connection::unanswered),
+        );
+        held
+    }
+
+    /// The inodes of connections that show only among the processes' descriptors.
+    fn unseen(&self, id: AppId, tree: &Tree, seen: &[Seen]) -> Vec<u64> {
+        let listeners = &self.apps[id].listeners;
+        let mut inodes = Vec::new();
+        // The kernel files a Unix connection from a container under the container's namespace.
+        if listeners.iter().any(|listener| listener.is_unix()) {
+            let mut known: HashSet<u64> = seen.iter().map(|seen| seen.inode).collect();
+            let unknown = tree.sockets().filter(|held| known.insert(held.inode));
+            let is_accepted = |socket| {
+                listeners
                     .iter()
                     .any(|listener| listener.has_accepted(&socket))
-            {
-                seen.push(Seen::unix(held.inode));
-            }
+            };
+            inodes.extend(
+                unknown
+                    .filter(|held| held.copy_if_unix().is_some_and(is_accepted))
+                    .map(|held| held.inode),
+            );
         }
+        if listeners.iter().any(|listener| listener.is_udp()) {
+            let lanes = listeners
+                .iter()
+                .flat_map(|listener| Lane::BOTH.map(|lane| listener.socket(lane)))
+                .flatten();
+            inodes.extend(
+                tree.datagram_sessions(&lanes.map(crate::sys::socket::inode).collect::<Vec<_>>()),
+            );
+        }
+        inodes
     }
 
     /// Finds the address of the client that woke the instance, while that starts. It is only
@@ -101,15 +169,14 @@ impl Supervisor {
         };
         let listener = &entry.listeners[index];
         let mut peer = None;
-        if now >= self.next_lookup && listener.address().port().is_some() {
+        if now >= self.next_lookup && !listener.is_unix() {
             let seen = listener.connections(&self.diag).unwrap_or_default();
             peer = seen.iter().find_map(|seen| seen.peer);
             self.next_lookup = now + now.elapsed() * 10;
         }
-        let client = peer.map_or_else(
-            || format!("a client of {}", listener.address()),
-            |peer| peer.to_string(),
-        );
-        run.woken_by = Waker::Client(client);
+        run.woken_by = Waker::Client(match peer {
+            Some(Peer::Inet(peer)) => peer.to_string(),
+            Some(Peer::Unix(_)) | None => format!("a client of {}", listener.address()),
+        });
     }
 }

@@ -25,9 +25,9 @@ pub struct Waiter {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Goal {
-    /// That the start with this number, or a later one, is ready or has failed.
+    /// That the instance with this serial, or a later one, is ready or has failed.
     Start(u64),
-    /// That the instance with this number has ended.
+    /// That the instance with this serial, and every earlier one, has ended.
     End(u64),
 }
 
@@ -43,6 +43,10 @@ impl Supervisor {
             Request::Shutdown { now } => {
                 self.control.callers[caller].stage = Stage::Shutdown;
                 self.retire(if now { Haste::Now } else { Haste::Drain });
+            }
+            Request::Reload => {
+                self.control.callers[caller].stage = Stage::Reload { begun: false };
+                self.reload();
             }
             Request::Order { .. } if self.retiring.is_some() => {
                 self.reply(caller, &Reply::Refused("zso is stopping".to_owned()));
@@ -66,9 +70,9 @@ impl Supervisor {
             return Some(self.ids());
         }
         let known: HashMap<&str, AppId> = self
-            .apps
-            .iter()
-            .map(|(id, entry)| (&*entry.app.name, id))
+            .ids()
+            .into_iter()
+            .map(|id| (&*self.apps[id].app.name, id))
             .collect();
         let Some(name) = names.iter().find(|name| !known.contains_key(name.as_str())) else {
             let mut seen = BTreeSet::new();
@@ -93,10 +97,20 @@ impl Supervisor {
     }
 
     fn order(&mut self, caller: usize, id: AppId, order: Order) {
-        let entry = &mut self.apps[id];
-        let (state, in_service) = (entry.policy.state(), entry.policy.is_in_service());
-        let current = entry.all_runs().map(|run| run.number).max();
+        let (is_ghost, next) = (self.is_ghost(id), Goal::Start(self.serial + 1));
+        let Some(entry) = self.apps.get_mut(id) else {
+            return self.answer(caller, id, Err("has been removed".to_owned()));
+        };
+        let (state, in_service) = (entry.state(), entry.policy.is_in_service());
+        let newest = entry.newest_run().map(|run| run.id.serial);
         let goal = match (order, state) {
+            (Order::Wake | Order::Restart, _) if is_ghost => {
+                return self.answer(
+                    caller,
+                    id,
+                    Err("is being replaced by a reload; try again when that is done".to_owned()),
+                );
+            }
             (Order::Wake, _) if !in_service => {
                 let error = format!(
                     "is out of service; `zso start {}` puts it back",
@@ -105,15 +119,18 @@ impl Supervisor {
                 return self.answer(caller, id, Err(error));
             }
             (Order::Start, _)
-            | (Order::Wake, AppState::Running)
+            | (Order::Wake, AppState::Running | AppState::Frozen)
             | (Order::Restart, AppState::Asleep) => None,
             (Order::Restart, _) if !in_service => None,
-            (Order::Wake, AppState::Starting) => current.map(Goal::Start),
-            (Order::Wake | Order::Restart, _) => Some(Goal::Start(entry.starts + 1)),
-            (Order::Stop { .. } | Order::Sleep, _) => current.map(Goal::End),
+            (Order::Wake, AppState::Starting) => newest.map(Goal::Start).or(Some(next)),
+            (Order::Wake | Order::Restart, _) => Some(next),
+            (Order::Stop { .. } | Order::Sleep, _) => newest.map(Goal::End),
         };
         match order {
-            Order::Restart => entry.trouble = None,
+            Order::Restart => entry
+                .history
+                .iter_mut()
+                .for_each(|history| history.trouble = None),
             Order::Stop { .. } => {
                 self.cancel_starts(Some(id), "was taken out of service before it was ready")
             }
@@ -131,21 +148,25 @@ impl Supervisor {
         }
         self.waiters
             .extend(goal.map(|goal| Waiter { caller, id, goal }));
-        self.feed(id, Event::Order(order));
-        if goal.is_none() {
+        self.post(id, Event::Order(order));
+        self.settle_events();
+        if goal.is_none() && !self.apps.contains(id) {
+            self.answer(caller, id, Err("has been removed".to_owned()));
+        } else if goal.is_none() {
             let pid = self
-                .pid(id)
-                .map_or(String::new(), |pid| format!(" (pid {pid})"));
-            self.answer(
-                caller,
-                id,
-                Ok(format!("{}{pid}", self.apps[id].policy.state())),
-            );
+                .main_lane(id)
+                .map(|lane| self.with_pid(id, lane))
+                .unwrap_or_default();
+            self.answer(caller, id, Ok(format!("{}{pid}", self.apps[id].state())));
         }
     }
 
     fn answer(&mut self, caller: usize, id: AppId, result: Result<String, String>) {
-        let app = self.apps[id].app.name.to_string();
+        let app = self
+            .apps
+            .get(id)
+            .map_or("an app", |entry| &entry.app.name)
+            .to_owned();
         self.reply(
             caller,
             &match result {
@@ -177,7 +198,7 @@ impl Supervisor {
     }
 
     pub(super) fn settle_start(&mut self, id: AppId, lane: Lane, result: Result<String, String>) {
-        let Some(number) = self.apps[id].runs[lane].as_ref().map(|run| run.number) else {
+        let Some(number) = self.apps[id].runs[lane].as_ref().map(|run| run.id.serial) else {
             return;
         };
         self.settle(
@@ -188,14 +209,17 @@ impl Supervisor {
         );
     }
 
-    pub(super) fn settle_end(&mut self, id: AppId, number: u64) {
+    pub(super) fn settle_end(&mut self, id: AppId) {
+        let oldest = self.apps[id].all_runs().map(|run| run.id.serial).min();
+        let has_ended =
+            |goal| matches!(goal, Goal::End(last) if oldest.is_none_or(|oldest| oldest > last));
         let state = if self.apps[id].policy.is_in_service() {
             AppState::Asleep
         } else {
             AppState::Stopped
         };
         self.settle(
-            |waiter| waiter.id == id && waiter.goal == Goal::End(number),
+            |waiter| waiter.id == id && has_ended(waiter.goal),
             &Ok(state.to_string()),
         );
     }
@@ -209,10 +233,12 @@ impl Supervisor {
     }
 
     fn is_awaited(&self) -> bool {
-        self.control
-            .callers
-            .iter()
-            .any(|(_, caller)| matches!(caller.stage, Stage::Waiting(_) | Stage::Shutdown))
+        self.control.callers.iter().any(|(_, caller)| {
+            matches!(
+                caller.stage,
+                Stage::Waiting(_) | Stage::Reload { .. } | Stage::Shutdown
+            )
+        })
     }
 
     /// Tells each caller that is kept waiting what for, when that has changed.
@@ -225,6 +251,12 @@ impl Supervisor {
             .collect::<Vec<_>>()
         {
             let ids: Vec<AppId> = match self.control.callers[index].stage {
+                Stage::Reload { .. } => self
+                    .awake
+                    .iter()
+                    .copied()
+                    .filter(|&id| self.is_ghost(id))
+                    .collect(),
                 Stage::Shutdown => self.awake.iter().copied().collect(),
                 Stage::Waiting(_) => self
                     .waiters

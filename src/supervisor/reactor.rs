@@ -22,12 +22,17 @@ pub enum Source {
     Control,
     Progress,
     Retirement,
+    Fleet,
     Caller(usize),
     Client(usize),
+    Job(usize),
     Policy(AppId),
+    /// The next weighing of its processes.
+    Scales(AppId),
     Lane(AppId, Lane),
     Output(AppId, Lane),
     Calls(AppId, Lane),
+    Notify(AppId, Lane),
 }
 
 const KIND_BITS: u32 = 4;
@@ -44,7 +49,13 @@ impl From<Source> for Token {
             Source::Lane(app, lane) => (5, on(app, lane)),
             Source::Output(app, lane) => (6, on(app, lane)),
             Source::Calls(app, lane) => (7, on(app, lane)),
-            Source::Progress | Source::Retirement | Source::Policy(_) => {
+            Source::Notify(app, lane) => (8, on(app, lane)),
+            Source::Job(index) => (9, index),
+            Source::Progress
+            | Source::Retirement
+            | Source::Fleet
+            | Source::Policy(_)
+            | Source::Scales(_) => {
                 unreachable!("{source:?} is a timer")
             }
         };
@@ -65,6 +76,8 @@ impl From<Token> for Source {
             5 => Source::Lane(app, lane),
             6 => Source::Output(app, lane),
             7 => Source::Calls(app, lane),
+            8 => Source::Notify(app, lane),
+            9 => Source::Job(index),
             kind => unreachable!("no source is of kind {kind}"),
         }
     }
@@ -135,6 +148,14 @@ impl Reactor {
 
     pub fn set_timer_in(&mut self, source: Source, delay: Duration) {
         self.set_timer(source, Instant::now() + delay);
+    }
+
+    /// As `set_timer_in`, unless it is set to an earlier time.
+    pub fn set_timer_within(&mut self, source: Source, delay: Duration) {
+        let at = Instant::now() + delay;
+        if self.due.get(&source).is_none_or(|&due| at < due) {
+            self.set_timer(source, at);
+        }
     }
 
     pub fn has_timer(&self, source: Source) -> bool {

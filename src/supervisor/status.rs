@@ -5,15 +5,15 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::Supervisor;
-use super::control::Stage;
 use super::entry::Waker;
 use super::reactor::AppId;
 use super::tell::count;
 use crate::config::human;
-use crate::protocol::{AppDetails, AppSnapshot, AppState, Lane, Reply, Snapshot};
+use crate::protocol::{AppDetails, AppSnapshot, AppState, InstanceSnapshot, Lane, Snapshot};
 
 const TURN: Duration = Duration::from_millis(1);
 
+#[derive(Default)]
 pub struct StatusJob {
     left: VecDeque<AppId>,
     details: bool,
@@ -31,61 +31,72 @@ impl StatusJob {
 }
 
 impl Supervisor {
-    pub(super) fn continue_status(&mut self, caller: usize) {
+    /// Works on the job for one turn. Returns the snapshot when it is complete.
+    pub(super) fn advance_status(&mut self, job: &mut StatusJob) -> Option<Snapshot> {
         let began = Instant::now();
-        while let Stage::Status(job) = &mut self.control.callers[caller].stage {
-            let (next, details) = (job.left.pop_front(), job.details);
-            let Some(id) = next else {
-                let apps = std::mem::take(&mut job.done);
-                let config = self
-                    .folder
-                    .source()
-                    .as_file()
-                    .map(|path| path.display().to_string());
-                let snapshot = Snapshot {
-                    pid: Some(std::process::id()),
-                    config,
-                    self_preservation: false,
-                    apps,
-                };
-                self.reply(caller, &Reply::Snapshot(snapshot));
-                return self.reply(caller, &Reply::End);
-            };
-            let app = self.apps.contains(id).then(|| self.snapshot(id, details));
-            if let Stage::Status(job) = &mut self.control.callers[caller].stage {
-                job.done.extend(app);
-            }
+        while let Some(id) = job.left.pop_front() {
+            job.done.extend(
+                self.apps
+                    .contains(id)
+                    .then(|| self.snapshot(id, job.details)),
+            );
             if began.elapsed() > TURN {
-                return;
+                return None;
             }
         }
+        Some(Snapshot {
+            pid: Some(std::process::id()),
+            config: self
+                .folder
+                .source()
+                .as_file()
+                .map(|path| path.display().to_string()),
+            self_preservation: self.fleet.is_preserving(),
+            stopping: self.retiring.is_some(),
+            apps: std::mem::take(&mut job.done),
+        })
     }
 
-    pub(super) fn pid(&self, id: AppId) -> Option<u32> {
-        let tag = self.apps[id].all_runs().max_by_key(|run| run.number)?.tag?;
-        self.family.main_pid(tag).map(|pid| pid.as_raw() as u32)
+    pub(super) fn pid(&self, id: AppId, lane: Lane) -> Option<u32> {
+        self.family
+            .main_pid(self.apps[id].runs[lane].as_ref()?.tag?)
+            .map(|pid| pid.as_raw() as u32)
+    }
+
+    /// The lane of the instance that stands for the app: the newest that serves, else the newest.
+    pub(super) fn main_lane(&self, id: AppId) -> Option<Lane> {
+        let entry = &self.apps[id];
+        let serves = |lane| {
+            entry
+                .policy
+                .instance(lane)
+                .is_some_and(|(state, _)| state == AppState::Running)
+        };
+        entry
+            .all_runs()
+            .max_by_key(|run| (serves(run.id.lane), run.id.serial))
+            .map(|run| run.id.lane)
     }
 
     /// The open and the queued connections.
     fn load(&mut self, id: AppId) -> (u64, u64) {
-        if !self.awake.contains(&id) {
+        if !self.awake.contains(&id) && self.fleet.obstacle(id).is_none() {
             return (0, 0);
         }
         self.collect_arrivals();
         self.report_arrivals();
-        let (mut open, mut queued) = (0, 0);
-        for lane in Lane::BOTH {
-            open += self
-                .connections(id, lane)
-                .iter()
-                .filter(|connection| connection.is_open())
-                .count() as u64;
-            let listeners = self.apps[id].listeners.iter_mut();
-            queued += listeners
-                .map(|listener| u64::from(listener.waiting(lane, &self.diag)))
-                .sum::<u64>();
-        }
-        (open, queued)
+        let open = self
+            .connections(id)
+            .0
+            .iter()
+            .flatten()
+            .filter(|connection| connection.is_open())
+            .count();
+        let listeners = self.apps[id].listeners.iter_mut();
+        let queued = listeners.flat_map(|listener| {
+            Lane::BOTH.map(|lane| u64::from(listener.waiting(lane, &self.diag)))
+        });
+        (open as u64, queued.sum())
     }
 
     fn snapshot(&mut self, id: AppId, details: bool) -> AppSnapshot {
@@ -95,33 +106,57 @@ impl Supervisor {
             .map(|lane| self.tree(id, lane).memory())
             .sum();
         let entry = &self.apps[id];
+        let history = entry.history.as_deref();
+        let mut runs: Vec<_> = entry.all_runs().map(|run| run.id).collect();
+        runs.sort_by_key(|run| run.serial);
+        let instances = runs.iter().filter(|_| runs.len() > 1).filter_map(|run| {
+            let (state, share) = entry.policy.instance(run.lane)?;
+            Some(InstanceSnapshot {
+                pid: self.pid(id, run.lane),
+                state,
+                share: share.percent(),
+            })
+        });
         AppSnapshot {
             name: entry.app.name.to_string(),
-            state: entry.policy.state(),
+            state: entry.state(),
             listen: entry
                 .listeners
                 .iter()
                 .map(|listener| listener.address().to_string())
                 .collect(),
-            pid: self.pid(id),
-            starts: entry.starts,
-            connections: entry.connections,
+            pid: self.main_lane(id).and_then(|lane| self.pid(id, lane)),
+            starts: history.map_or(0, |history| history.starts),
+            connections: history.map_or(0, |history| history.connections),
             open,
             queued,
             memory_bytes,
             breaker: entry.policy.breaker(),
             last_stop: entry.policy.last_stop(),
-            last_error: entry.trouble.as_ref().map(|trouble| trouble.error.clone()),
+            last_error: entry.trouble().map(|trouble| trouble.error.clone()),
+            waiting_for: self
+                .fleet
+                .obstacle(id)
+                .map(|obstacle| self.awaited(id, obstacle)),
+            instances: instances.collect(),
+            counters: history
+                .map(|history| history.counters.clone())
+                .unwrap_or_default(),
             details: details.then(|| self.details(id, open + queued)),
         }
     }
 
     fn details(&self, id: AppId, connections: u64) -> AppDetails {
         let entry = &self.apps[id];
-        let run = entry.all_runs().max_by_key(|run| run.number);
-        let kept_awake_by = match entry.app.settings.lifecycle.idle_timeout {
+        let settings = &entry.app.settings;
+        let run = self
+            .main_lane(id)
+            .and_then(|lane| entry.runs[lane].as_deref());
+        let kept_awake_by = match settings.idle_timeout {
+            _ if settings.keep_awake => "keepAwake".to_owned(),
+            _ if connections > 0 => count(connections, "open connection"),
+            _ if entry.policy.is_busy() => "work of its own (busy)".to_owned(),
             None => "having no idleTimeout".to_owned(),
-            Some(_) if connections > 0 => count(connections, "open connection"),
             Some(timeout) => format!(
                 "nothing; it sleeps {} after its last connection",
                 human(timeout)
@@ -130,15 +165,21 @@ impl Supervisor {
         AppDetails {
             uptime_seconds: run.map(|run| run.began.elapsed().as_secs_f64()),
             woken_by: run.map(|run| match &run.woken_by {
+                Waker::Command if settings.keep_awake => "keepAwake".to_owned(),
                 Waker::Command => "a command".to_owned(),
                 Waker::Unknown(_) => "a client".to_owned(),
                 Waker::Client(client) => client.clone(),
             }),
-            kept_awake_by: (entry.policy.state() == AppState::Running).then_some(kept_awake_by),
+            kept_awake_by: (entry.state() == AppState::Running).then_some(kept_awake_by),
+            status: run.and_then(|run| run.status.clone()),
+            gave_way: entry
+                .history
+                .as_ref()
+                .filter(|_| run.is_none())
+                .and_then(|history| history.gave_way.clone()),
             other_ports: run.map(|run| run.other_ports.clone()).unwrap_or_default(),
             last_lines: entry
-                .trouble
-                .as_ref()
+                .trouble()
                 .map(|trouble| trouble.last_lines.clone())
                 .unwrap_or_default(),
             settings: entry.app.describe(),
@@ -149,19 +190,42 @@ impl Supervisor {
     pub(super) fn progress(&mut self, id: AppId) -> String {
         let (open, queued) = self.load(id);
         let entry = &self.apps[id];
-        let rules = &entry.app.settings.lifecycle;
+        let rules = &entry.app.settings;
         let at_most = |key, limit: Option<Duration>| {
             limit.map_or(String::new(), |limit| {
                 format!(" ({key} is {})", human(limit))
             })
         };
-        let what = if entry.policy.is_stopping() {
+        let is_starting = Lane::BOTH.iter().any(|&lane| {
+            entry
+                .policy
+                .instance(lane)
+                .is_some_and(|(state, _)| state == AppState::Starting)
+        });
+        let what = if let Some(obstacle) = self.fleet.obstacle(id) {
+            self.awaited(id, obstacle)
+        } else if let Some(hook) = self.awaited_hook(id) {
             format!(
-                "it to exit on {}{}",
-                entry.app.settings.stop_signal,
+                "its {} hook{}",
+                hook.name(),
+                at_most("startTimeout", rules.start_timeout)
+            )
+        } else if is_starting {
+            format!(
+                "it to be ready{}",
+                at_most("startTimeout", rules.start_timeout)
+            )
+        } else if entry.policy.is_stopping() {
+            let how = if rules.stop_command.is_some() {
+                "stopCommand"
+            } else {
+                rules.stop_signal.as_str()
+            };
+            format!(
+                "it to exit on {how}{}",
                 at_most("stopTimeout", rules.stop_timeout)
             )
-        } else if entry.policy.state() == AppState::Draining {
+        } else {
             let connections = if open > 0 {
                 count(open, "open connection")
             } else {
@@ -170,11 +234,6 @@ impl Supervisor {
             format!(
                 "{connections}{}",
                 at_most("drainTimeout", rules.drain_timeout)
-            )
-        } else {
-            format!(
-                "it to accept a connection{}",
-                at_most("startTimeout", rules.start_timeout)
             )
         };
         format!("{}: waiting for {what}", entry.app.name)

@@ -1,22 +1,22 @@
 //! Puts what happened to an app into words: for its log, its `lastError` and whoever waits.
 
 use std::fmt;
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
+use bytesize::ByteSize;
 use log::Level;
 
 use super::Supervisor;
 use super::entry::Trouble;
 use super::reactor::AppId;
-use crate::config::{Address, Handoff, human};
-use crate::policy::{Failure, Notice};
-use crate::process::{Exit, Finding, SocketName};
+use crate::config::{Handoff, human};
+use crate::policy::{Failure, Notice, Trip};
+use crate::process::Exit;
 use crate::protocol::{Lane, StopReason};
 use crate::state::LogName;
 
-/// How many of the other addresses that an instance binds are remembered.
-const OTHER_PORTS: usize = 16;
+/// With more apps than this, a line for each at the start would only make as many files.
+const FEW: usize = 20;
 
 impl Supervisor {
     pub(super) fn note(&self, id: AppId, level: Level, message: fmt::Arguments<'_>) {
@@ -27,26 +27,30 @@ impl Supervisor {
     /// Makes it the app's last error, and logs it unless it is that already.
     pub(super) fn complain(&mut self, id: AppId, level: Level, error: String) {
         if self.apps[id]
-            .trouble
-            .as_ref()
+            .trouble()
             .is_none_or(|trouble| trouble.error != error)
         {
             self.record(id, level, error, Vec::new());
         }
     }
 
-    fn record(&mut self, id: AppId, level: Level, error: String, last_lines: Vec<String>) {
+    pub(super) fn record(
+        &mut self,
+        id: AppId,
+        level: Level,
+        error: String,
+        last_lines: Vec<String>,
+    ) -> &mut Trouble {
         self.note(id, level, format_args!("{error}"));
-        self.apps[id].trouble = Some(Box::new(Trouble {
+        self.apps[id].history().trouble.insert(Box::new(Trouble {
             error,
             last_lines,
             until_ready: false,
-        }));
+        }))
     }
 
     pub(super) fn announce(&self) {
-        // A line for each of thousands would make as many files.
-        for (id, entry) in self.apps.iter().filter(|_| self.apps.len() <= 20) {
+        for (id, entry) in self.apps.iter().filter(|_| self.apps.len() <= FEW) {
             let addresses: Vec<_> = entry
                 .listeners
                 .iter()
@@ -61,19 +65,29 @@ impl Supervisor {
     }
 
     pub(super) fn tell(&mut self, id: AppId, lane: Lane, notice: Notice) {
-        let rules = self.apps[id].app.settings.lifecycle;
-        let limit = |limit: Option<_>| human(limit.unwrap_or_default());
+        let rules = self.apps[id].app.settings.clone();
         match notice {
             Notice::Ready { after } => {
-                let pid = self
-                    .pid(id)
-                    .map_or(String::new(), |pid| format!(" (pid {pid})"));
-                self.note(
-                    id,
-                    Level::Info,
-                    format_args!("woke{pid}, ready in {}", human(after)),
-                );
-                self.apps[id].trouble.take_if(|trouble| trouble.until_ready);
+                let pid = self.with_pid(id, lane);
+                let entry = &mut self.apps[id];
+                let what = if entry.runs[!lane].is_some() {
+                    "started a replacement"
+                } else {
+                    "woke"
+                };
+                entry
+                    .history()
+                    .trouble
+                    .take_if(|trouble| trouble.until_ready);
+                // Under `connection` each process has its own line.
+                if rules.handoff != Handoff::Connection {
+                    entry.history().counters.start_times.add(after);
+                    self.note(
+                        id,
+                        Level::Info,
+                        format_args!("{what}{pid}, ready in {}", human(after)),
+                    );
+                }
                 self.settle_start(id, lane, Ok(format!("running{pid}")));
             }
             Notice::Failed(failure) => {
@@ -86,14 +100,18 @@ impl Supervisor {
                 self.settle_start(id, lane, Err(with_lines));
             }
             Notice::Unserved { address } => {
-                let address = self.apps[id].listeners[address].address();
-                let waited = limit(rules.start_timeout);
+                let (address, waited) = (
+                    self.apps[id].listeners[address].address(),
+                    limit(rules.start_timeout),
+                );
                 let error = format!(
-                    "accepted nothing on {address} in {waited}, so clients there get the fallback; have the app listen there too, or take it out of listen"
+                    "accepted nothing on {address} in {waited}, so clients there get the fallback; \
+                     have the app listen there too, or take it out of listen"
                 );
                 self.record(id, Level::Warn, error, Vec::new());
             }
             Notice::Cut { connections } => {
+                self.apps[id].history().counters.cut += connections as u64;
                 let connections = count(connections as u64, "connection");
                 self.record(
                     id,
@@ -103,191 +121,149 @@ impl Supervisor {
                 );
             }
             Notice::Killed => {
-                let signal = self.apps[id].app.settings.stop_signal;
+                let how = if rules.stop_command.is_some() {
+                    "stopCommand"
+                } else {
+                    rules.stop_signal.as_str()
+                };
                 let last_lines = self.last_words(id, lane);
                 self.record(
                     id,
                     Level::Warn,
-                    format!("did not exit on {signal} in time (stopTimeout); sent SIGKILL"),
+                    format!("did not exit on {how} in time (stopTimeout); sent SIGKILL"),
                     last_lines,
                 );
             }
-            Notice::BreakerOpened { failures, cooldown } => {
-                let cooldown = human(cooldown);
+            Notice::BreakerOpened { cause, cooldown } => {
+                let cause = match cause {
+                    Trip::InARow(1) => "failed".to_owned(),
+                    Trip::InARow(failures) => format!("failed {failures} times in a row"),
+                    Trip::Rate { errors, of } => {
+                        format!("failed {errors} of its last {of} connections")
+                    }
+                };
                 self.note(
                     id,
                     Level::Error,
                     format_args!(
-                        "failed {failures} times in a row; clients get the fallback for {cooldown}"
+                        "{cause}; the breaker is open, with a trial in {}",
+                        human(cooldown)
                     ),
                 );
             }
-            Notice::Ended { reason, clients } => {
-                let Some(run) = self.release(id, lane) else {
-                    return;
-                };
-                let served = count(clients, "connection");
-                match reason {
-                    StopReason::Idle => self.note(
-                        id,
-                        Level::Info,
-                        format_args!("asleep after {} idle", limit(rules.idle_timeout)),
-                    ),
-                    StopReason::MaxRequests => {
-                        self.note(id, Level::Info, format_args!("recycled after {served}"))
-                    }
-                    StopReason::Exited => self.note(
-                        id,
-                        Level::Info,
-                        format_args!("exited by itself after {served}"),
-                    ),
-                    StopReason::Requested => {
-                        self.note(id, Level::Info, format_args!("stopped on request"))
-                    }
-                    // The failure has had its line.
-                    StopReason::Crashed | StopReason::Unhealthy => {}
-                }
-                self.settle_end(id, run.number);
-            }
+            Notice::BreakerClosed => self.note(
+                id,
+                Level::Info,
+                format_args!("passed its trial; the breaker is closed"),
+            ),
+            Notice::Ended { reason, clients } => self.tell_end(id, lane, reason, clients),
         }
     }
 
+    fn tell_end(&mut self, id: AppId, lane: Lane, reason: StopReason, clients: u64) {
+        self.release(id, lane);
+        let rules = self.apps[id].app.settings.clone();
+        let history = self.apps[id].history();
+        *history.counters.stops.entry(reason).or_default() += 1;
+        history.gave_way.take_if(|_| reason != StopReason::Pressure);
+        let served = count(clients, "connection");
+        let line = match reason {
+            StopReason::Idle => Some(format!("asleep after {} idle", limit(rules.idle_timeout))),
+            StopReason::MaxRequests => Some(format!("recycled after {served}")),
+            StopReason::MaxMemory => rules.max_memory.map(|most| {
+                format!(
+                    "recycled for using more than {} (maxMemory)",
+                    ByteSize(most.get())
+                )
+            }),
+            StopReason::MaxAge => Some(format!("recycled after {} (maxAge)", limit(rules.max_age))),
+            StopReason::Exited if rules.handoff == Handoff::Connection => None,
+            StopReason::Exited => Some(format!("exited by itself after {served}")),
+            StopReason::Pressure => history
+                .gave_way
+                .as_ref()
+                .map(|why| format!("stopped {why}")),
+            StopReason::Requested => Some("stopped on request".to_owned()),
+            // The failure has had its line.
+            StopReason::Crashed | StopReason::Unhealthy => None,
+        };
+        line.iter()
+            .for_each(|line| self.note(id, Level::Info, format_args!("{line}")));
+        self.settle_end(id);
+    }
+
     fn explain(&self, id: AppId, lane: Lane, failure: Failure) -> String {
-        let entry = &self.apps[id];
-        let run = entry.runs[lane].as_deref();
-        let timeout = human(
-            entry
-                .app
-                .settings
-                .lifecycle
-                .start_timeout
-                .unwrap_or_default(),
-        );
+        let settings = &self.apps[id].app.settings;
+        let run = self.apps[id].runs[lane].as_deref();
+        let timeout = limit(settings.start_timeout);
+        let upstream = settings
+            .upstream
+            .as_ref()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        let (before, lacking) = match (&settings.ready, settings.handoff) {
+            (Some(_), _) if !run.is_some_and(|run| run.signed) => {
+                ("it was ready", "gave no sign of being ready".to_owned())
+            }
+            (_, Handoff::Proxy) => ("it listened", format!("nothing listened on {upstream}")),
+            _ => (
+                "it accepted a connection",
+                "accepted no connection".to_owned(),
+            ),
+        };
         let error = match (failure, run.and_then(|run| run.exit.as_ref())) {
             (Failure::NeverReady, _) => {
-                format!("failed to start: accepted no connection within {timeout} (startTimeout)")
+                format!("failed to start: {lacking} within {timeout} (startTimeout)")
             }
-            (Failure::Hung, _) => format!(
-                "left its clients waiting for {timeout} (startTimeout) while it served none"
-            ),
+            (Failure::Hung, _) => {
+                return format!(
+                    "left its clients waiting for {timeout} (startTimeout) while it served none"
+                );
+            }
+            (Failure::Unreachable, _) => {
+                return format!("no longer takes connections on {upstream}");
+            }
+            (Failure::Evicted, _) => {
+                return format!(
+                    "passed no health check for {}, and is replaced",
+                    limit(settings.health.as_ref().map(|health| health.lease))
+                );
+            }
             (_, Some(Exit::NeverRan(cause))) => return format!("failed to start: {cause}"),
             (Failure::ExitedEarly, Some(exit)) => {
-                format!("failed to start: {exit} before it accepted a connection")
+                format!("failed to start: {exit} before {before}")
             }
             (Failure::ExitedEarly, None) => {
-                "failed to start: shut its socket down before it accepted a connection".to_owned()
+                format!("failed to start: shut its socket down before {before}")
             }
             (Failure::Crashed, exit) => format!(
                 "crashed: {}",
                 exit.map_or("ended".to_owned(), Exit::to_string)
             ),
         };
-        let inherits_only = (entry.app.settings.handoff == Handoff::Fds && failure != Failure::Crashed)
-            .then_some("with handoff = \"fds\" the app must accept on descriptor 3; \"auto\" also serves one that binds by itself");
-        let hint = run.and_then(|run| run.hint.as_deref()).or(inherits_only);
+        let by_handoff = match (settings.handoff, run.and_then(|run| run.exit.as_ref())) {
+            _ if failure == Failure::Crashed => None,
+            (Handoff::Fds, _) => Some(
+                "with handoff = \"fds\" the app must accept on descriptor 3; \"auto\" also serves one that binds by itself",
+            ),
+            (Handoff::Proxy, Some(exit)) if exit.is_success() && !settings.is_external() => {
+                Some("a command that only starts the server elsewhere needs a stopCommand")
+            }
+            _ => None,
+        };
+        let hint = run.and_then(|run| run.hint.as_deref()).or(by_handoff);
         hint.map_or(error.clone(), |hint| format!("{error}; {hint}"))
     }
 
-    pub(super) fn tell_finding(&mut self, id: AppId, lane: Lane, finding: Finding) {
-        let entry = &mut self.apps[id];
-        let (first_port, starting) = (
-            entry.first_port(),
-            entry.policy.state() == crate::protocol::AppState::Starting,
-        );
-        let Some(run) = &mut entry.runs[lane] else {
-            return;
-        };
-        match finding {
-            Finding::Adopted { asked, got } => {
-                run.adopted = true;
-                run.hint = match (asked, &got) {
-                    (SocketName::Inet(asked), &Address::Tcp(got)) => family_hint(asked, got),
-                    _ => None,
-                };
-                entry.trouble.take_if(|trouble| trouble.until_ready);
-                self.note(id, Level::Debug, format_args!("adopted {got}"));
-            }
-            Finding::Elsewhere(name) => {
-                let shown = match &name {
-                    SocketName::Inet(address) => address.to_string(),
-                    SocketName::Unix(path) => {
-                        format!("unix:{}", path.display().to_string().escape_debug())
-                    }
-                };
-                if run.other_ports.len() >= OTHER_PORTS || run.other_ports.contains(&shown) {
-                    return;
-                }
-                run.other_ports.push(shown.clone());
-                let own = entry.listeners[0].address();
-                let hint = match (name, first_port) {
-                    _ if run.adopted || !starting => None,
-                    (SocketName::Inet(address), Some(port)) => Some(format!(
-                        "bound port {0}, but zso listens on {port}; set appPort = {0}, or have the app use $PORT",
-                        address.port()
-                    )),
-                    (_, None) => Some(format!(
-                        "bound {shown}, but zso listens on {own}; have the app listen there"
-                    )),
-                    (SocketName::Unix(_), Some(_)) => None,
-                };
-                let Some(hint) = hint else {
-                    return self.note(id, Level::Debug, format_args!("also bound {shown}"));
-                };
-                run.hint = Some(hint.clone());
-                self.note(id, Level::Warn, format_args!("{hint}"));
-                self.apps[id].trouble = Some(Box::new(Trouble {
-                    error: hint,
-                    last_lines: Vec::new(),
-                    until_ready: true,
-                }));
-            }
-            Finding::Decoy(asked) => {
-                self.note(
-                    id,
-                    Level::Debug,
-                    format_args!("also bound {asked}, which stays closed as it is not in listen"),
-                );
-            }
-            Finding::Failed(error) => {
-                let hint = adoption_hint(&error);
-                if run.hint.replace(hint.clone()).as_ref() != Some(&hint) {
-                    self.note(id, Level::Warn, format_args!("{hint}"));
-                }
-            }
-        }
+    /// Such as " (pid 4250)".
+    pub(super) fn with_pid(&self, id: AppId, lane: Lane) -> String {
+        self.pid(id, lane)
+            .map_or(String::new(), |pid| format!(" (pid {pid})"))
     }
 }
 
-pub(super) fn adoption_hint(error: &io::Error) -> String {
-    let cause = match error.raw_os_error() {
-        Some(libc::EBUSY) => {
-            "zso itself runs under a seccomp listener, and the kernel allows only one".to_owned()
-        }
-        Some(libc::EACCES | libc::EPERM) => {
-            "zso may not look into its process, which is not dumpable or is shielded from ptrace"
-                .to_owned()
-        }
-        _ => error.to_string(),
-    };
-    format!(
-        "zso cannot take over the app's own bind: {cause}; an app that accepts on descriptor 3 works (handoff = \"fds\")"
-    )
-}
-
-/// Most servers cope with a listener of the other family. This is for one that then fails.
-fn family_hint(asked: SocketAddr, mut got: SocketAddr) -> Option<String> {
-    let (family, ip): (_, IpAddr) =
-        match (asked.is_ipv6(), got.is_ipv6(), got.ip().is_unspecified()) {
-            (true, false, false) => ("IPv6", Ipv6Addr::LOCALHOST.into()),
-            (true, false, true) => ("IPv6", Ipv6Addr::UNSPECIFIED.into()),
-            (false, true, false) => ("IPv4", Ipv4Addr::LOCALHOST.into()),
-            (false, true, true) => ("IPv4", Ipv4Addr::UNSPECIFIED.into()),
-            (true, true, _) | (false, false, _) => return None,
-        };
-    got.set_ip(ip);
-    Some(format!(
-        "it asked for an {family} socket and got the other kind; if that is the cause, set listen = \"{got}\""
-    ))
+fn limit(limit: Option<Duration>) -> String {
+    human(limit.unwrap_or_default())
 }
 
 /// Such as "1 app" or "2 apps".

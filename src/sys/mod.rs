@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod credentials;
 pub mod daemon;
 pub mod process;
 pub mod seccomp;

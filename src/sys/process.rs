@@ -29,7 +29,7 @@ pub fn copy_descriptor(process: Pid, fd: RawFd) -> io::Result<OwnedFd> {
     }
 }
 
-fn os_error(errno: syscalls::Errno) -> io::Error {
+pub(super) fn os_error(errno: syscalls::Errno) -> io::Error {
     io::Error::from_raw_os_error(errno.into_raw())
 }
 

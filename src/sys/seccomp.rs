@@ -11,6 +11,7 @@ use syscalls::{Errno, Sysno, syscall};
 
 use super::socket::{instruction, poll_now};
 
+#[derive(Clone)]
 pub struct Filter(Vec<sock_filter>);
 
 impl Filter {

@@ -1,17 +1,18 @@
 //! Socket options and descriptor flags that nix lacks.
 
-use std::ffi::c_int;
+use std::ffi::{OsStr, c_int};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::{Path, PathBuf};
 
 use libc::sock_filter;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{setsockopt, sockopt};
 
 const F_SETSIG: c_int = 10;
 
-pub(super) fn instruction(code: u32, k: u32) -> sock_filter {
+/// A classic BPF instruction that does not jump.
+pub fn instruction(code: u32, k: u32) -> sock_filter {
     sock_filter {
         code: code as u16,
         jt: 0,
@@ -20,11 +21,15 @@ pub(super) fn instruction(code: u32, k: u32) -> sock_filter {
     }
 }
 
-/// What `poll` says of the descriptor at this moment.
-pub fn poll_now(fd: BorrowedFd<'_>, interest: PollFlags) -> PollFlags {
+/// What `poll` says of the descriptor within `timeout`.
+pub fn poll_for(fd: BorrowedFd<'_>, interest: PollFlags, timeout: PollTimeout) -> PollFlags {
     let mut fds = [PollFd::new(fd, interest)];
-    while poll(&mut fds, PollTimeout::ZERO) == Err(Errno::EINTR) {}
+    while poll(&mut fds, timeout) == Err(Errno::EINTR) {}
     fds[0].revents().unwrap_or(PollFlags::empty())
+}
+
+pub fn poll_now(fd: BorrowedFd<'_>, interest: PollFlags) -> PollFlags {
+    poll_for(fd, interest, PollTimeout::ZERO)
 }
 
 /// Whether the socket was shut down for reading.
@@ -35,7 +40,8 @@ pub fn is_shut(fd: BorrowedFd<'_>) -> bool {
         revents: 0,
     };
     // SAFETY: it is one valid entry.
-    unsafe { libc::poll(&mut entry, 1, 0) > 0 }
+    unsafe { libc::poll(&mut entry, 1, 0) };
+    entry.revents & (libc::POLLRDHUP | libc::POLLHUP) != 0
 }
 
 /// Has `O_ASYNC` on this socket raise `signal` in this process, with the descriptor in it.
@@ -65,41 +71,80 @@ pub fn set_nonblocking(fd: BorrowedFd<'_>, on: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// How many connections wait in a TCP listener's queue.
-pub fn accept_queue_length(listener: BorrowedFd<'_>) -> io::Result<u32> {
-    // SAFETY: it is plain integers.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let mut length = size_of_val(&info) as libc::socklen_t;
-    let (fd, value) = (listener.as_raw_fd(), (&raw mut info).cast());
-    // SAFETY: the kernel writes at most `length` bytes.
+/// The first `N` words of an option, and `unset` where it has fewer.
+fn words<const N: usize>(
+    socket: BorrowedFd<'_>,
+    level: c_int,
+    option: c_int,
+    unset: u32,
+) -> io::Result<[u32; N]> {
+    let mut words = [unset; N];
+    let mut length = size_of_val(&words) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, and any bytes are valid words.
     Errno::result(unsafe {
-        libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, value, &mut length)
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            level,
+            option,
+            words.as_mut_ptr().cast(),
+            &mut length,
+        )
     })?;
-    Ok(info.tcpi_unacked)
+    Ok(words)
 }
 
-/// Sends every new connection of the socket's `SO_REUSEPORT` group to the member at `index`.
-pub fn steer_group(member: BorrowedFd<'_>, index: u32) -> io::Result<()> {
-    let mut program = [instruction(libc::BPF_RET | libc::BPF_K, index)];
+/// # Safety
+/// `T` is the option's type, and any pointer in `value` is valid.
+unsafe fn set_option<T>(socket: BorrowedFd<'_>, option: c_int, value: &T) -> io::Result<()> {
+    let (value, length) = (
+        std::ptr::from_ref(value).cast(),
+        size_of::<T>() as libc::socklen_t,
+    );
+    // SAFETY: the kernel reads `length` bytes, and what the caller vouches for.
+    Errno::result(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, value, length)
+    })?;
+    Ok(())
+}
+
+/// How many connections wait in a TCP listener's queue, and how many may.
+pub fn accept_queue(listener: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
+    // `tcpi_unacked` and `tcpi_sacked` mean these for a listener.
+    let [.., length, backlog] = words::<8>(listener, libc::SOL_TCP, libc::TCP_INFO, 0)?;
+    Ok((length, backlog))
+}
+
+/// The memory that the socket's unread datagrams take.
+pub fn receive_memory(socket: BorrowedFd<'_>) -> io::Result<u32> {
+    words(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, 0).map(|[bytes]| bytes)
+}
+
+#[derive(Clone, Copy)]
+pub enum Program {
+    /// Picks the member of the socket's `SO_REUSEPORT` group that gets a new client.
+    Steering,
+    /// Says how much of each packet to keep.
+    Filter,
+}
+
+pub fn attach(socket: BorrowedFd<'_>, kind: Program, program: &[sock_filter]) -> io::Result<()> {
+    let option = match kind {
+        Program::Steering => libc::SO_ATTACH_REUSEPORT_CBPF,
+        Program::Filter => libc::SO_ATTACH_FILTER,
+    };
     let program = libc::sock_fprog {
         len: program.len() as u16,
-        filter: program.as_mut_ptr(),
+        filter: program.as_ptr().cast_mut(),
     };
-    Ok(setsockopt(&member, sockopt::AttachReusePortCbpf, &program)?)
+    // SAFETY: both options take a program, which the kernel copies.
+    unsafe { set_option(socket, option, &program) }
 }
 
 /// Ties the socket to an interface that does not exist, for good. New clients are refused,
 /// while its queue and the handshakes in flight stay as they are.
 pub fn make_unreachable(socket: BorrowedFd<'_>) -> io::Result<()> {
-    let index = c_int::MAX;
-    let (value, length) = (
-        (&raw const index).cast(),
-        size_of_val(&index) as libc::socklen_t,
-    );
-    let (fd, option) = (socket.as_raw_fd(), libc::SO_BINDTOIFINDEX);
-    // SAFETY: the kernel reads `length` bytes.
-    Errno::result(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, option, value, length) })?;
-    Ok(())
+    // SAFETY: the option takes an integer.
+    unsafe { set_option(socket, libc::SO_BINDTOIFINDEX, &c_int::MAX) }
 }
 
 /// The number by which /proc and `sock_diag` know the socket.
@@ -109,6 +154,18 @@ pub fn inode(socket: BorrowedFd<'_>) -> u64 {
 
 /// A path to `name` in `dir` that fits `sun_path`'s 108 bytes however deep `dir` lies.
 /// It holds in this process, while `dir` is open.
-pub fn short_path(dir: BorrowedFd<'_>, name: &std::ffi::OsStr) -> std::path::PathBuf {
-    std::path::Path::new(&format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name)
+pub fn short_path(dir: BorrowedFd<'_>, name: &OsStr) -> PathBuf {
+    Path::new(&format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name)
+}
+
+/// The supplementary groups of a Unix socket's peer, if it has no more than most users.
+pub fn peer_groups(socket: BorrowedFd<'_>) -> Vec<nix::unistd::Gid> {
+    const UNSET: u32 = u32::MAX;
+    let groups = words::<256>(socket, libc::SOL_SOCKET, libc::SO_PEERGROUPS, UNSET)
+        .into_iter()
+        .flatten();
+    groups
+        .take_while(|&gid| gid != UNSET)
+        .map(nix::unistd::Gid::from_raw)
+        .collect()
 }

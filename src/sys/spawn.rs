@@ -20,6 +20,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Pid, dup3};
 use syscalls::{Errno, Sysno, syscall};
 
+use super::credentials::Credentials;
 use super::seccomp::Filter;
 
 const STACK_BYTES: usize = 32 * 1024;
@@ -44,6 +45,7 @@ pub struct Recipe {
     /// The soft and hard `RLIMIT_NOFILE`.
     pub files_limit: [u64; 2],
     pub filter: Option<Filter>,
+    pub credentials: Option<Credentials>,
 }
 
 /// Where a child gave up before it became the program.
@@ -225,6 +227,11 @@ impl Child {
         unsafe { self.shared.as_ref() }
     }
 
+    /// Whether it has become the program.
+    pub fn has_executed(&self) -> bool {
+        self.shared().stage.load(Acquire) == DETACHED && self.failure().is_none()
+    }
+
     /// Why a child that has exited never became the program.
     pub fn failure(&self) -> Option<(Step, io::Error)> {
         let shared = self.shared();
@@ -314,6 +321,11 @@ unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
             recipe.files_limit.as_ptr(),
             0
         )?;
+
+        // After the filter: root needs no `no_new_privs` for it, so setuid helpers still work.
+        if let Some(credentials) = &recipe.credentials {
+            credentials.assume(true)?;
+        }
 
         let pid = syscall!(Sysno::getpid)?;
         for (entry, offset) in &shared.pid_entries {

@@ -23,9 +23,21 @@ pub fn render(app: &AppSnapshot) -> String {
         app.connections, app.open, app.queued
     );
     let breaker = (app.breaker != BreakerState::Closed).then_some(app.breaker);
+    let instances = app.instances.iter().map(|instance| {
+        let pid = instance
+            .pid
+            .map_or(String::new(), |pid| format!("pid {pid}, "));
+        format!(
+            "{pid}{}, {}% of new clients",
+            instance.state, instance.share
+        )
+    });
     let facts = [
         ("listen", app.listen.join("\n")),
         fact("pid", app.pid),
+        ("instances", instances.collect::<Vec<_>>().join("\n")),
+        fact("waiting for", app.waiting_for.as_ref()),
+        fact("says", details.status),
         fact("up for", uptime.map(Duration::from_secs).map(config::human)),
         fact("memory", memory(app)),
         fact("woken by", details.woken_by),
@@ -35,6 +47,7 @@ pub fn render(app: &AppSnapshot) -> String {
         fact("connections", online.then_some(connections)),
         fact("breaker", breaker),
         fact("last stop", app.last_stop),
+        fact("gave way", details.gave_way),
         fact("last error", app.last_error.as_ref()),
         ("last lines", details.last_lines.join("\n")),
     ];

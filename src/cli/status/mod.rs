@@ -44,6 +44,11 @@ pub fn execute(file: Option<&Path>, arguments: Arguments) -> Result {
                 folder.source()
             ));
         }
+        if running.snapshot.self_preservation && !arguments.json {
+            output::note(
+                "self-preservation is on: so many apps fail their health check that none is evicted",
+            );
+        }
         return Ok(());
     }
     print(&offline(folder.as_ref(), names)?, &arguments)?;
@@ -67,6 +72,7 @@ fn offline(folder: Option<&Folder>, names: &[String]) -> Result<Snapshot> {
         pid: None,
         config: None,
         self_preservation: false,
+        stopping: false,
         apps: Vec::new(),
     };
     if let Some(folder) = folder
@@ -97,6 +103,9 @@ fn offline_app(app: &App, details: bool) -> AppSnapshot {
         breaker: BreakerState::Closed,
         last_stop: None,
         last_error: None,
+        waiting_for: None,
+        instances: Vec::new(),
+        counters: Default::default(),
         details: details.then(|| AppDetails {
             settings: app.describe(),
             ..AppDetails::default()
@@ -125,7 +134,7 @@ fn tally(apps: &[AppSnapshot]) -> String {
 
 fn style_of(state: AppState) -> Style {
     match state {
-        AppState::Running => GREEN,
+        AppState::Running | AppState::Frozen => GREEN,
         AppState::Starting | AppState::Draining | AppState::Stopped => YELLOW,
         AppState::Failing => RED,
         AppState::Asleep | AppState::Offline => DIM,
@@ -151,6 +160,9 @@ fn example(name: &str) -> AppSnapshot {
         breaker: BreakerState::Closed,
         last_stop: Some(crate::protocol::StopReason::MaxRequests),
         last_error: None,
+        waiting_for: None,
+        instances: Vec::new(),
+        counters: Default::default(),
         details: None,
     }
 }

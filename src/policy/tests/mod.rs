@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use self::world::{Outcome, Request, Server, World};
 use super::{Event, Failure, Haste, Notice};
-use crate::config::Lifecycle;
+use crate::config::Settings;
 use crate::protocol::{AppState, BreakerState, Lane, Order, StopReason};
 
 fn ms(milliseconds: u64) -> Duration {
@@ -39,26 +39,26 @@ fn keep_alive() -> Request {
     }
 }
 
-fn idle_after(timeout: Duration) -> Lifecycle {
-    Lifecycle {
+fn idle_after(timeout: Duration) -> Settings {
+    Settings {
         idle_timeout: Some(timeout),
-        ..Lifecycle::default()
+        ..Settings::default()
     }
 }
 
-fn recycled_after(limit: u64) -> Lifecycle {
-    Lifecycle {
+fn recycled_after(limit: u64) -> Settings {
+    Settings {
         max_requests: NonZeroU64::new(limit),
-        ..Lifecycle::default()
+        ..Settings::default()
     }
 }
 
 /// A world in which the app has served one client and is running.
-fn running(rules: Lifecycle, server: Server) -> World {
+fn running(rules: Settings, server: Server) -> World {
     let mut world = World::new(rules, server);
     world.connect(request(ms(1)));
     world.run(ms(200));
-    assert_eq!(world.app.state(), AppState::Running);
+    assert_eq!(world.state(), AppState::Running);
     world
 }
 
@@ -75,13 +75,13 @@ fn an_idle_app_sleeps_soon_after_its_timeout_and_then_has_no_deadline() {
     let mut world = World::new(idle_after(secs(900)), server());
     world.connect(request(secs(3600)));
     world.run(ms(100) + secs(3600 + 899));
-    assert_eq!(world.app.state(), AppState::Running);
+    assert_eq!(world.state(), AppState::Running);
     world.run(secs(4));
     assert_eq!(
-        (world.app.state(), world.app.last_stop()),
+        (world.state(), world.app.last_stop()),
         (AppState::Asleep, Some(StopReason::Idle))
     );
-    assert_eq!(world.app.deadline(&world.rules), None);
+    assert_eq!(world.deadline(), None);
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn an_open_connection_keeps_an_app_awake_however_silent() {
     let mut world = running(idle_after(secs(1)), server());
     world.connect(keep_alive());
     world.run(secs(600));
-    assert_eq!(world.app.state(), AppState::Running);
+    assert_eq!(world.state(), AppState::Running);
 }
 
 #[test]
@@ -149,18 +149,18 @@ fn a_keep_alive_connection_delays_a_recycle_but_no_client() {
 
 #[test]
 fn a_keep_alive_connection_holds_a_stop_only_until_it_is_quiet() {
-    let mut world = running(Lifecycle::default(), server());
+    let mut world = running(Settings::default(), server());
     world.connect(keep_alive());
     world.feed(Event::Retire(Haste::Drain));
     world.run(ms(4900));
-    assert_eq!(world.app.state(), AppState::Draining);
+    assert_eq!(world.state(), AppState::Draining);
     world.run(ms(300));
-    assert_eq!(world.app.state(), AppState::Asleep);
+    assert_eq!(world.state(), AppState::Asleep);
 }
 
 #[test]
 fn an_unanswered_connection_is_cut_only_at_the_drain_timeout() {
-    let mut world = running(Lifecycle::default(), server());
+    let mut world = running(Settings::default(), server());
     let client = world.connect(request(secs(3600)));
     world.feed(Event::Order(Order::Sleep));
     world.run(ms(29_999));
@@ -172,7 +172,7 @@ fn an_unanswered_connection_is_cut_only_at_the_drain_timeout() {
 
 #[test]
 fn a_restart_finishes_what_is_in_flight_and_queues_the_rest() {
-    let mut world = running(Lifecycle::default(), server());
+    let mut world = running(Settings::default(), server());
     let slow = world.connect(request(secs(2)));
     world.feed(Event::Order(Order::Restart));
     let next = world.connect(request(ms(1)));
@@ -182,7 +182,7 @@ fn a_restart_finishes_what_is_in_flight_and_queues_the_rest() {
 
 #[test]
 fn a_stop_serves_both_queues_and_turns_new_clients_away() {
-    let mut world = running(Lifecycle::default(), server());
+    let mut world = running(Settings::default(), server());
     let slow = world.connect(request(secs(2)));
     world.feed(Event::Order(Order::Sleep));
     let queued = world.connect(request(ms(1)));
@@ -191,13 +191,13 @@ fn a_stop_serves_both_queues_and_turns_new_clients_away() {
     world.run(secs(3));
     assert_eq!((served(&world, slow).0, served(&world, queued).0), (1, 2));
     assert_eq!(world.outcome(late), Some(Outcome::TurnedAway));
-    assert_eq!(world.app.deadline(&world.rules), None);
+    assert_eq!(world.deadline(), None);
 }
 
 #[test]
 fn queued_clients_restart_an_app_that_exited() {
     let mut world = World::new(
-        Lifecycle::default(),
+        Settings::default(),
         Server {
             quota: Some(1),
             ..server()
@@ -222,7 +222,7 @@ fn queued_clients_restart_an_app_that_exited() {
 fn three_failed_starts_open_the_breaker_and_a_trial_closes_it() {
     for clean in [false, true] {
         let mut world = World::new(
-            Lifecycle::default(),
+            Settings::default(),
             Server {
                 exits_at_boot: Some(clean),
                 ..server()
@@ -236,8 +236,8 @@ fn three_failed_starts_open_the_breaker_and_a_trial_closes_it() {
             world.outcome(second),
             Some(Outcome::Fallback(Duration::ZERO))
         );
-        assert_eq!((world.starts, world.app.state()), (3, AppState::Failing));
-        assert_eq!(world.app.deadline(&world.rules), None);
+        assert_eq!((world.starts, world.state()), (3, AppState::Failing));
+        assert_eq!(world.deadline(), None);
 
         world.server = server();
         world.run(secs(2));
@@ -254,7 +254,7 @@ fn three_failed_starts_open_the_breaker_and_a_trial_closes_it() {
 #[test]
 fn the_cooldown_doubles_up_to_a_minute() {
     let mut world = World::new(
-        Lifecycle::default(),
+        Settings::default(),
         Server {
             exits_at_boot: Some(false),
             ..server()
@@ -277,7 +277,7 @@ fn crashes_count_only_soon_after_the_start() {
         (secs(1), BreakerState::Open),
         (secs(11), BreakerState::Closed),
     ] {
-        let mut world = World::new(Lifecycle::default(), server());
+        let mut world = World::new(Settings::default(), server());
         for _ in 0..3 {
             world.connect(request(ms(1)));
             world.run(age);
@@ -294,7 +294,7 @@ fn crashes_count_only_soon_after_the_start() {
 #[test]
 fn clients_of_an_app_that_never_accepts_get_the_fallback_at_the_start_timeout() {
     let mut world = World::new(
-        Lifecycle::default(),
+        Settings::default(),
         Server {
             never_accepts: true,
             ..server()
@@ -304,12 +304,12 @@ fn clients_of_an_app_that_never_accepts_get_the_fallback_at_the_start_timeout() 
     world.run(secs(61));
     assert_eq!(world.outcome(client), Some(Outcome::Fallback(secs(60))));
     assert!(world.notices.contains(&Notice::Failed(Failure::NeverReady)));
-    assert_eq!(world.app.state(), AppState::Asleep);
+    assert_eq!(world.state(), AppState::Asleep);
 }
 
 #[test]
 fn an_address_that_the_app_ignores_gets_the_fallback_and_does_not_fail_the_start() {
-    let mut world = World::new(Lifecycle::default(), server());
+    let mut world = World::new(Settings::default(), server());
     let ignored = Request {
         address: 1,
         ..request(ms(1))
@@ -321,13 +321,13 @@ fn an_address_that_the_app_ignores_gets_the_fallback_and_does_not_fail_the_start
     assert!(matches!(world.outcome(first), Some(Outcome::Fallback(_))));
     assert!(matches!(world.outcome(second), Some(Outcome::Fallback(_))));
     assert!(world.notices.contains(&Notice::Unserved { address: 1 }));
-    assert_eq!((world.starts, world.app.state()), (1, AppState::Running));
+    assert_eq!((world.starts, world.state()), (1, AppState::Running));
 }
 
 #[test]
 fn an_app_that_ignores_the_signal_is_killed_and_the_queue_goes_to_the_next() {
     let mut world = running(
-        Lifecycle::default(),
+        Settings::default(),
         Server {
             ignores_signal: true,
             ..server()
@@ -342,13 +342,13 @@ fn an_app_that_ignores_the_signal_is_killed_and_the_queue_goes_to_the_next() {
 
 #[test]
 fn an_app_out_of_service_gives_the_fallback_until_it_is_put_back() {
-    let mut world = running(Lifecycle::default(), server());
+    let mut world = running(Settings::default(), server());
     let slow = world.connect(request(secs(1)));
     world.feed(Event::Order(Order::Stop { now: false }));
     let refused = world.connect(request(ms(1)));
     world.run(secs(2));
     assert_eq!(
-        (served(&world, slow).0, world.app.state()),
+        (served(&world, slow).0, world.state()),
         (1, AppState::Stopped)
     );
     assert_eq!(
@@ -364,10 +364,10 @@ fn an_app_out_of_service_gives_the_fallback_until_it_is_put_back() {
 
 #[test]
 fn wake_starts_an_app_without_a_client_and_restart_leaves_one_asleep() {
-    let mut world = World::new(Lifecycle::default(), server());
+    let mut world = World::new(Settings::default(), server());
     world.feed(Event::Order(Order::Restart));
     assert_eq!(world.starts, 0);
     world.feed(Event::Order(Order::Wake));
     world.run(ms(200));
-    assert_eq!(world.app.state(), AppState::Running);
+    assert_eq!(world.state(), AppState::Running);
 }

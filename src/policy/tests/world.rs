@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use crate::config::Lifecycle;
-use crate::policy::{Action, App, Event, Notice};
-use crate::protocol::{Connection, Lane, PerLane, Queue, Sight, Stage};
+use crate::config::Settings;
+use crate::policy::{Action, App, Event, News, Notice, Verdict};
+use crate::protocol::{AppState, Connection, Lane, PerLane, Queue, Sight, Stage};
 
 /// The server listens on the first address and ignores the second.
 const ADDRESSES: usize = 2;
@@ -63,7 +63,7 @@ struct Socket {
 
 pub struct World {
     pub app: App,
-    pub rules: Lifecycle,
+    pub rules: Settings,
     pub server: Server,
     pub starts: usize,
     pub notices: Vec<Notice>,
@@ -78,7 +78,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(rules: Lifecycle, server: Server) -> World {
+    pub fn new(rules: Settings, server: Server) -> World {
         World {
             app: App::default(),
             rules,
@@ -93,6 +93,14 @@ impl World {
             clients: Vec::new(),
             exits: Vec::new(),
         }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.app.deadline(self.now, &self.rules)
+    }
+
+    pub fn state(&self) -> AppState {
+        self.app.state(&self.rules)
     }
 
     pub fn outcome(&self, client: usize) -> Option<Outcome> {
@@ -113,7 +121,7 @@ impl World {
                 .push_back(Some(client));
             let awake = self.processes[lane].is_some();
             self.feed(if awake {
-                Event::Arrived { lane, clients: 1 }
+                Event::On(lane, News::Arrived { clients: 1 })
             } else {
                 Event::Nudge
             });
@@ -131,13 +139,11 @@ impl World {
                 self.feed(exit);
                 continue;
             }
-            let deadline = self.app.deadline(&self.rules);
+            let deadline = self.deadline();
             if deadline.is_some_and(|deadline| deadline <= self.now) {
                 self.feed(Event::Nudge);
                 assert!(
-                    self.app
-                        .deadline(&self.rules)
-                        .is_none_or(|next| next > self.now),
+                    self.deadline().is_none_or(|next| next > self.now),
                     "the policy spins"
                 );
                 continue;
@@ -203,11 +209,8 @@ impl World {
         for (client, _) in process.held {
             self.clients[client].outcome.get_or_insert(Outcome::Lost);
         }
-        self.exits.push(Event::Exited {
-            lane,
-            clean,
-            gone: true,
-        });
+        self.exits
+            .push(Event::On(lane, News::Exited { clean, gone: true }));
     }
 
     pub fn feed(&mut self, event: Event) {
@@ -224,13 +227,16 @@ impl World {
                 }
             }
         }
+        if self.app.presence(&self.rules).want.is_some() {
+            self.feed(Event::Verdict(Verdict::Start));
+        }
     }
 
     fn look(&mut self, with_connections: bool) -> Sight {
         let queue = |socket: &mut Socket| Queue {
             waiting: socket.queue.iter().flatten().count() as u32,
             moved: std::mem::take(&mut socket.moved),
-            blind: false,
+            ..Queue::default()
         };
         let queues = self
             .sockets
@@ -239,15 +245,15 @@ impl World {
             .collect();
         let connection = |&(client, answered): &(usize, Instant)| {
             let stage = match self.now.checked_duration_since(answered) {
-                Some(silent) => Stage::Answered {
+                Some(_) => Stage::Answered {
                     since_request: self.now - self.clients[client].came,
-                    silent,
                 },
                 None => Stage::Unanswered,
             };
             Connection {
                 id: client as u64,
                 stage,
+                silent: self.now.saturating_duration_since(answered),
             }
         };
         let held = |process: &Option<Process>| {
@@ -266,7 +272,12 @@ impl World {
     fn act(&mut self, action: Action) -> Option<Event> {
         match action {
             Action::Look { .. } | Action::Remind(_) => {}
-            Action::Steer(lane) => self.front = lane,
+            Action::Steer(lane, _) => self.front = lane,
+            Action::Admit(..)
+            | Action::Freeze(_)
+            | Action::AskBusy(_)
+            | Action::CheckHealth(_)
+            | Action::Hook(..) => unreachable!("{action:?}"),
             Action::Seal => self.sealed = true,
             Action::Start(lane) => {
                 assert!(
@@ -290,13 +301,10 @@ impl World {
                     .flat_map(|lanes| &lanes[lane].queue)
                     .flatten()
                     .count() as u32;
-                return Some(Event::Arrived { lane, clients });
+                return Some(Event::On(lane, News::Arrived { clients }));
             }
-            Action::Probe => {
-                let queues = self
-                    .sockets
-                    .iter_mut()
-                    .map(|lanes| &mut lanes[self.front].queue);
+            Action::Probe(lane) => {
+                let queues = self.sockets.iter_mut().map(|lanes| &mut lanes[lane].queue);
                 queues
                     .filter(|queue| queue.is_empty())
                     .for_each(|queue| queue.push_back(None));
@@ -317,7 +325,7 @@ impl World {
             }
             Action::Suspend(lane) => {
                 self.processes[lane].as_mut()?.suspended = true;
-                return Some(Event::Suspended { lane, all: true });
+                return Some(Event::On(lane, News::Suspended { all: true }));
             }
             Action::Resume(lane) => self.processes[lane].as_mut()?.suspended = false,
             Action::Signal(lane) => {

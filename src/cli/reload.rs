@@ -1,0 +1,22 @@
+//! `zso reload`: has the supervisor apply its file.
+
+use std::path::Path;
+
+use anyhow::anyhow;
+
+use super::{Error, Result, client, output, target};
+use crate::protocol::{Reply, Request};
+
+pub fn execute(file: Option<&Path>) -> Result {
+    let folder = target::supervisor(file)?.ok_or_else(|| target::not_running(None))?;
+    let not_running = || target::not_running(Some(&folder));
+    let running = client::reach(&folder, &[], false)?.ok_or_else(not_running)?;
+    let mut replies = running.send(&Request::Reload)?.ok_or_else(not_running)?;
+    match replies.next()? {
+        Some(Reply::Reloaded(summary)) => {
+            output::result(&format!("reloaded {}: {summary}\n", folder.source()))
+        }
+        Some(Reply::BadFile(error)) => Err(Error::Usage(error)),
+        Some(_) | None => Err(anyhow!("zso ({}) exited before it was done", running.holder).into()),
+    }
+}

@@ -1,0 +1,296 @@
+//! The checked value of every key. `None` is a limit that is off, or a key that is not set.
+
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+use ipnet::IpNet;
+use nix::sys::signal::Signal;
+
+use super::account::SocketOwner;
+use super::app::{Address, Command};
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Settings {
+    /// What to execute, where that is not the first word of the command.
+    pub program: Option<String>,
+    pub dir: PathBuf,
+    pub env: Vec<(String, String)>,
+    pub env_file: Option<PathBuf>,
+    pub user: Option<String>,
+    pub group: Option<String>,
+    pub handoff: Handoff,
+    pub app_port: Option<NonZeroU16>,
+    /// Set exactly under `Handoff::Proxy`.
+    pub upstream: Option<Address>,
+    pub allow_from: Option<Vec<IpNet>>,
+    /// `None` is the kernel's maximum.
+    pub backlog: Option<NonZeroU32>,
+    pub socket_mode: u32,
+    pub socket_owner: SocketOwner,
+    pub ready: Option<Ready>,
+    pub keep_awake: bool,
+    pub idle_timeout: Option<Duration>,
+    pub quiet_timeout: Option<Duration>,
+    pub busy: Option<Command>,
+    pub freeze_after: Option<Duration>,
+    pub max_requests: Option<NonZeroU64>,
+    pub max_memory: Option<NonZeroU64>,
+    pub max_age: Option<Duration>,
+    pub max_connections: Option<NonZeroU32>,
+    pub start_timeout: Option<Duration>,
+    pub drain_timeout: Option<Duration>,
+    pub drain_quiet: Option<Duration>,
+    pub stop_signal: Signal,
+    pub stop_timeout: Option<Duration>,
+    pub stop_command: Option<Command>,
+    pub overlap: bool,
+    pub start_delay: Option<Duration>,
+    pub warm_up: Option<Duration>,
+    pub priority: Priority,
+    pub exclusive: Option<Arc<str>>,
+    pub log_size: Option<NonZeroU64>,
+    pub breaker: BreakerRules,
+    pub fallback: Fallback,
+    pub health: Option<Health>,
+    /// At most one command for each hook.
+    pub hooks: Vec<(Hook, Command)>,
+}
+
+const fn seconds(seconds: u64) -> Option<Duration> {
+    Some(Duration::from_secs(seconds))
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Settings {
+            program: None,
+            dir: PathBuf::from("."),
+            env: Vec::new(),
+            env_file: None,
+            user: None,
+            group: None,
+            handoff: Handoff::Auto,
+            app_port: None,
+            upstream: None,
+            allow_from: None,
+            backlog: None,
+            socket_mode: 0o660,
+            socket_owner: SocketOwner::default(),
+            ready: None,
+            keep_awake: false,
+            idle_timeout: None,
+            quiet_timeout: None,
+            busy: None,
+            freeze_after: None,
+            max_requests: None,
+            max_memory: None,
+            max_age: None,
+            max_connections: NonZeroU32::new(256),
+            start_timeout: seconds(60),
+            drain_timeout: seconds(30),
+            drain_quiet: seconds(5),
+            stop_signal: Signal::SIGTERM,
+            stop_timeout: seconds(90),
+            stop_command: None,
+            overlap: false,
+            start_delay: None,
+            warm_up: None,
+            priority: Priority::Normal,
+            exclusive: None,
+            log_size: NonZeroU64::new(10_000_000),
+            breaker: BreakerRules::default(),
+            fallback: Fallback::default(),
+            health: None,
+            hooks: Vec::new(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn hook(&self, hook: Hook) -> Option<&Command> {
+        self.hooks
+            .iter()
+            .find(|(known, _)| *known == hook)
+            .map(|(_, command)| command)
+    }
+
+    /// Whether an instance starts on a lane that no client reaches, because it would accept
+    /// before it can serve.
+    pub fn holds_clients_back(&self) -> bool {
+        self.ready.is_some() && !self.handoff.zso_accepts()
+    }
+
+    /// Whether the server may live outside zso's process tree, as a container does.
+    pub fn is_external(&self) -> bool {
+        self.handoff == Handoff::Proxy && self.stop_command.is_some()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Handoff {
+    Auto,
+    Fds,
+    Stdin,
+    Connection,
+    Proxy,
+}
+
+impl Handoff {
+    /// Whether zso accepts the connections, and not the app.
+    pub fn zso_accepts(self) -> bool {
+        matches!(self, Handoff::Connection | Handoff::Proxy)
+    }
+}
+
+/// The sign that an instance can serve.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Ready {
+    /// This text in its output.
+    Log(String),
+    Notify,
+    Check(Check),
+}
+
+/// A question that zso puts to an instance.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Check {
+    /// A request for this path, which is safe to put in a request line.
+    Http(String),
+    Command(Command),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Health {
+    /// `None` where the app sends `WATCHDOG=1` by itself.
+    pub check: Option<Check>,
+    pub interval: Duration,
+    pub lease: Duration,
+    pub timeout: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Hook {
+    Starting,
+    Ready,
+    Draining,
+    Stopped,
+    Failing,
+}
+
+impl Hook {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Hook::Starting => "starting",
+            Hook::Ready => "ready",
+            Hook::Draining => "draining",
+            Hook::Stopped => "stopped",
+            Hook::Failing => "failing",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Priority {
+    Low,
+    Normal,
+    High,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BreakerRules {
+    pub failures: NonZeroU32,
+    pub error_percent: Option<NonZeroU32>,
+    pub volume: u32,
+    pub window: Duration,
+    pub cooldown: Duration,
+}
+
+impl Default for BreakerRules {
+    fn default() -> Self {
+        BreakerRules {
+            failures: const { NonZeroU32::new(3).unwrap() },
+            error_percent: NonZeroU32::new(50),
+            volume: 20,
+            window: Duration::from_secs(10),
+            cooldown: Duration::from_secs(5),
+        }
+    }
+}
+
+/// What a client gets whom no instance will serve.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Fallback {
+    /// With the status's own words if there is no body.
+    Text {
+        status: StatusCode,
+        body: Option<String>,
+    },
+    File {
+        status: StatusCode,
+        path: PathBuf,
+    },
+    /// The location is safe to put in a header.
+    Redirect {
+        status: StatusCode,
+        location: String,
+    },
+    /// Another app, which exists and has a TCP or Unix address.
+    App(Arc<str>),
+}
+
+impl Fallback {
+    pub const MAX_FILE: usize = 1 << 20;
+}
+
+impl Default for Fallback {
+    fn default() -> Self {
+        Fallback::Text {
+            status: StatusCode::SERVICE_UNAVAILABLE,
+            body: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Limits {
+    pub max_running: Option<NonZeroU32>,
+    pub memory: Option<NonZeroU64>,
+    pub min_free_memory: Option<NonZeroU64>,
+    pub max_load: Option<f64>,
+    pub max_starting: Option<NonZeroU32>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from) as u32;
+        let max_starting = NonZeroU32::new(2 * cores);
+        Limits {
+            max_running: None,
+            memory: None,
+            min_free_memory: None,
+            max_load: None,
+            max_starting,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct SelfPreservation {
+    pub enabled: bool,
+    /// Above 0, and at most 1.
+    pub threshold: f64,
+    pub max_hold: Option<Duration>,
+}
+
+impl Default for SelfPreservation {
+    fn default() -> Self {
+        SelfPreservation {
+            enabled: true,
+            threshold: 0.85,
+            max_hold: seconds(900),
+        }
+    }
+}

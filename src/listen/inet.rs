@@ -1,0 +1,114 @@
+//! The lanes of a TCP or UDP address: two sockets in one `SO_REUSEPORT` group, with a program
+//! that says which of them a new client reaches.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsFd;
+
+use socket2::{Domain, Socket, Type};
+
+use super::programs;
+use crate::config::Address;
+use crate::protocol::{Lane, Share};
+use crate::sys::socket::{Program, attach};
+
+#[derive(Clone, Copy)]
+pub struct Port {
+    /// With the real port, once a lane is bound.
+    pub address: SocketAddr,
+    pub is_udp: bool,
+    /// The kernel numbers a group's members in the order in which they joined it.
+    pub eldest: Lane,
+}
+
+impl Port {
+    pub fn address(&self) -> Address {
+        if self.is_udp {
+            Address::Udp(self.address)
+        } else {
+            Address::Tcp(self.address)
+        }
+    }
+
+    /// A socket that is not yet bound.
+    pub fn socket(&self) -> io::Result<Socket> {
+        let kind = if self.is_udp {
+            Type::DGRAM
+        } else {
+            Type::STREAM
+        };
+        let socket = Socket::new(Domain::for_address(self.address), kind.nonblocking(), None)?;
+        if self.address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        // With UDP, `SO_REUSEADDR` would let another user share the port.
+        if !self.is_udp {
+            socket.set_reuse_address(true)?;
+            // Options that an app sets before an adopted `bind` are lost, and servers that set
+            // this one count on it: without it their replies take 40 ms.
+            socket.set_tcp_nodelay(true)?;
+        }
+        Ok(socket)
+    }
+
+    /// Binds without `SO_REUSEPORT`, so that a port in use is refused.
+    pub fn bind_first(&mut self, lane: &Socket) -> io::Result<()> {
+        // A TCP socket gives up a port that the kernel chose when an app shuts it down, and
+        // keeps one that it asked for. The chooser holds the port until the lane has it.
+        let chooser;
+        if self.address.port() == 0 && !self.is_udp {
+            chooser = Socket::new(Domain::for_address(self.address), Type::STREAM, None)?;
+            self.bind(&chooser)?;
+            chooser.set_reuse_address(true)?;
+        }
+        self.bind(lane)
+    }
+
+    pub fn bind_beside(&mut self, lane: &Socket, others: &[&Socket]) -> io::Result<()> {
+        others
+            .iter()
+            .try_for_each(|other| other.set_reuse_port(true))?;
+        lane.set_reuse_port(true)?;
+        self.bind(lane)
+    }
+
+    fn bind(&mut self, socket: &Socket) -> io::Result<()> {
+        socket.bind(&self.address.into())?;
+        if self.address.port() == 0 {
+            self.address.set_port(
+                socket
+                    .local_addr()?
+                    .as_socket()
+                    .map_or(0, |chosen| chosen.port()),
+            );
+        }
+        Ok(())
+    }
+
+    /// Sends new clients to `front` but for `share` of them, and `exception` to its own lane.
+    pub fn steer(
+        &self,
+        member: &Socket,
+        front: Lane,
+        share: Share,
+        exception: Option<(SocketAddr, Lane)>,
+    ) -> io::Result<()> {
+        let index = |lane| u32::from(lane != self.eldest);
+        let exception = exception.map(|(source, lane)| (source, index(lane)));
+        attach(
+            member.as_fd(),
+            Program::Steering,
+            &programs::steering(index(front), share, exception),
+        )
+    }
+
+    /// Where zso itself reaches the port. A dual-stack listener takes IPv4 too, which works
+    /// where IPv6 is turned off.
+    pub fn reachable(&self) -> SocketAddr {
+        let mut address = self.address;
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        address
+    }
+}

@@ -1,0 +1,162 @@
+//! The two classic BPF programs on a TCP or UDP address: which lane a new client reaches, and
+//! who may reach it at all. Both can make an exception for one connection of zso's own.
+
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_MOD,
+    BPF_RET, BPF_W, SKF_AD_IFINDEX, SKF_AD_OFF, SKF_AD_RANDOM, SKF_NET_OFF, sock_filter,
+};
+
+use crate::protocol::Share;
+use crate::sys::socket::instruction;
+
+const KEEP: u32 = u32::MAX;
+const DROP: u32 = 0;
+const LOOPBACK_INDEX: u32 = 1;
+const TCP_FLAGS: i32 = 13;
+const SYN: u32 = 0x02;
+const ACK: u32 = 0x10;
+
+/// That a field of the packet, masked, has a value.
+struct Test {
+    size: u32,
+    offset: i32,
+    mask: u32,
+    value: u32,
+}
+
+fn test(size: u32, offset: i32, value: u32) -> Test {
+    Test {
+        size,
+        offset,
+        mask: u32::MAX,
+        value,
+    }
+}
+
+/// Returns `result` if every test holds, and else goes on.
+fn rule(tests: &[Test], result: u32) -> Vec<sock_filter> {
+    let mut code = vec![instruction(BPF_RET | BPF_K, result)];
+    for test in tests.iter().rev() {
+        let check = sock_filter {
+            jf: code.len() as u8,
+            ..instruction(BPF_JMP | BPF_JEQ | BPF_K, test.value & test.mask)
+        };
+        let mask =
+            (test.mask != u32::MAX).then(|| instruction(BPF_ALU | BPF_AND | BPF_K, test.mask));
+        let load = instruction(BPF_LD | test.size | BPF_ABS, test.offset as u32);
+        code.splice(0..0, [load].into_iter().chain(mask).chain([check]));
+    }
+    code
+}
+
+fn version(is_ipv4: bool) -> Test {
+    Test {
+        mask: 0xf0,
+        ..test(BPF_B, SKF_NET_OFF, if is_ipv4 { 0x40 } else { 0x60 })
+    }
+}
+
+/// The packets of zso's own connection from `source`. They have no IP options.
+fn own(source: SocketAddr) -> [Test; 3] {
+    let is_ipv4 = source.ip().to_canonical().is_ipv4();
+    [
+        test(BPF_W, SKF_AD_OFF + SKF_AD_IFINDEX, LOOPBACK_INDEX),
+        version(is_ipv4),
+        test(
+            BPF_H,
+            SKF_NET_OFF + if is_ipv4 { 20 } else { 40 },
+            source.port().into(),
+        ),
+    ]
+}
+
+fn from_network(network: &IpNet) -> Vec<Test> {
+    let (offset, words) = match network {
+        IpNet::V4(network) => (
+            12,
+            vec![(network.addr().to_bits(), network.netmask().to_bits())],
+        ),
+        IpNet::V6(network) => {
+            let word = |shift: u32| {
+                (
+                    (network.addr().to_bits() >> shift) as u32,
+                    (network.netmask().to_bits() >> shift) as u32,
+                )
+            };
+            (8, [96, 64, 32, 0].map(word).to_vec())
+        }
+    };
+    let words = (0..).zip(words).filter(|&(_, (_, mask))| mask != 0);
+    let tests = words.map(|(index, (value, mask))| Test {
+        mask,
+        ..test(BPF_W, SKF_NET_OFF + offset + 4 * index, value)
+    });
+    [version(matches!(network, IpNet::V4(_)))]
+        .into_iter()
+        .chain(tests)
+        .collect()
+}
+
+/// Sends `share` of the clients to the member that is not `front`, and `exception` to its own.
+pub fn steering(
+    front: u32,
+    share: Share,
+    exception: Option<(SocketAddr, u32)>,
+) -> Vec<sock_filter> {
+    let mut code = exception.map_or(Vec::new(), |(source, member)| rule(&own(source), member));
+    if share != Share::NONE {
+        code.extend([
+            instruction(
+                BPF_LD | BPF_W | BPF_ABS,
+                (SKF_AD_OFF + SKF_AD_RANDOM) as u32,
+            ),
+            instruction(BPF_ALU | BPF_MOD | BPF_K, Share::ALL.permille()),
+            sock_filter {
+                jt: 1,
+                ..instruction(BPF_JMP | BPF_JGE | BPF_K, share.permille())
+            },
+            instruction(BPF_RET | BPF_K, 1 - front),
+        ]);
+    }
+    code.extend(rule(&[], front));
+    code
+}
+
+/// Which packets a filter drops, whoever sent them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Barred {
+    Nothing,
+    /// Accepted connections inherit the filter, so it lets their packets through.
+    NewConnections,
+    Everything,
+}
+
+pub fn filter(
+    allowed: Option<&[IpNet]>,
+    barred: Barred,
+    exception: Option<SocketAddr>,
+) -> Vec<sock_filter> {
+    let mut code = exception.map_or(Vec::new(), |source| rule(&own(source), KEEP));
+    match barred {
+        Barred::Nothing => {}
+        Barred::NewConnections => code.extend(rule(
+            &[Test {
+                mask: SYN | ACK,
+                ..test(BPF_B, TCP_FLAGS, SYN)
+            }],
+            DROP,
+        )),
+        Barred::Everything => code.extend(rule(&[], DROP)),
+    }
+    code.extend(
+        allowed
+            .into_iter()
+            .flatten()
+            .flat_map(|network| rule(&from_network(network), KEEP)),
+    );
+    code.extend(rule(&[], if allowed.is_some() { DROP } else { KEEP }));
+    code
+}

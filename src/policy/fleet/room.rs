@@ -1,0 +1,266 @@
+//! Shares the machine out under `[limits]` and `exclusive`. Only idle apps are stopped for a
+//! limit, the least important and longest idle first.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Fleet, Limit, Member, Obstacle, READING_PERIOD, Ruling, Want, takes_slot};
+use crate::config::Priority;
+
+/// A start that takes longer gives its slot up: it may be waiting for another app.
+const SLOT: Duration = Duration::from_secs(3);
+/// An app that has had a client this recently is not idle, and one that has declined to give
+/// way is left alone for this long.
+const SETTLE: Duration = Duration::from_secs(1);
+/// How often the apps that wait are thought about, if nothing else happens.
+const RETRY: Duration = Duration::from_millis(100);
+/// A shortage ends only this far from its limit, so that apps do not flap around it.
+const MARGIN: f64 = 0.1;
+
+impl Member {
+    fn has_room(&self) -> bool {
+        self.presence.awake || self.presence.want.is_some_and(|want| want.incumbent)
+    }
+
+    fn is_leaving(&self) -> bool {
+        self.presence.awake && !self.presence.staying && self.presence.want.is_none()
+    }
+
+    fn may_be_asked(&self, now: Instant) -> bool {
+        self.presence.staying && self.asked_at.is_none_or(|at| now >= at + SETTLE)
+    }
+}
+
+impl Fleet {
+    /// Returns when to think again.
+    pub(super) fn share_room(
+        &mut self,
+        now: Instant,
+        rulings: &mut Vec<Ruling>,
+    ) -> Option<Instant> {
+        self.shortage = self.find_shortage();
+        let wants = self
+            .members
+            .iter()
+            .filter_map(|(&app, member)| Some((app, member.presence.want?, member.rules.priority)));
+        let mut wants: Vec<_> = wants.collect();
+        if wants.is_empty() && self.shortage.is_none() && self.limits.max_running.is_none() {
+            return None;
+        }
+        wants.sort_by_key(|&(_, want, priority)| {
+            (Reverse(want.urgent), Reverse(priority), want.since)
+        });
+        let holders = self.holders();
+
+        let count = |is: &dyn Fn(&Member) -> bool| {
+            self.members.values().filter(|member| is(member)).count()
+        };
+        let limit =
+            |limit: Option<NonZeroU32>| limit.map_or(usize::MAX, |limit| limit.get() as usize);
+        let (max_running, max_starting) = (
+            limit(self.limits.max_running),
+            limit(self.limits.max_starting),
+        );
+        let mut running = count(&Member::has_room);
+        let mut starting = count(&|member| {
+            takes_slot(&member.rules)
+                && member
+                    .presence
+                    .starting_since
+                    .is_some_and(|at| now < at + SLOT)
+        });
+        // Room that is about to come free, and that no waiting app counts on yet.
+        let mut freeing = count(&Member::is_leaving);
+        let mut idle = self.idle_apps(now);
+
+        let excess = self
+            .shortage
+            .or((running.saturating_sub(freeing) > max_running).then_some(Limit::MaxRunning));
+        let is_shedding = freeing > 0 || !idle.is_empty();
+        if let Some(limit) =
+            excess.filter(|_| freeing == 0 && self.shed_at.is_none_or(|at| now >= at))
+            && let Some(app) = idle.pop()
+        {
+            self.shed_at = Some(now + READING_PERIOD);
+            let to = wants
+                .first()
+                .filter(|(_, want, _)| want.urgent)
+                .map(|&(app, ..)| app);
+            self.ask(app, now, Ruling::Yield { app, limit, to }, rulings);
+        }
+
+        let mut waiting = false;
+        for (app, want, priority) in wants {
+            let member = &self.members[&app];
+            let (has_room, rules) = (member.has_room(), member.rules.clone());
+            let holder = rules
+                .exclusive
+                .as_ref()
+                .map(|name| holders[name])
+                .filter(|&holder| holder != app);
+            // Whether the obstacle is going away by itself.
+            let (obstacle, passing) = if let Some(holder) = holder {
+                let member = &self.members[&holder];
+                let passing = !member.presence.staying || member.presence.starting_since.is_some();
+                if want.urgent && member.may_be_asked(now) {
+                    self.ask(
+                        holder,
+                        now,
+                        Ruling::EndTurn {
+                            app: holder,
+                            to: app,
+                        },
+                        rulings,
+                    );
+                }
+                (Obstacle::Holder(holder), passing)
+            } else if let Some(limit) = self.shortage.filter(|_| !has_room) {
+                (Obstacle::Limit(limit), is_shedding)
+            } else if !has_room && running >= max_running {
+                if want.urgent
+                    && freeing == 0
+                    && let Some(victim) = idle.pop()
+                {
+                    self.ask(
+                        victim,
+                        now,
+                        Ruling::Yield {
+                            app: victim,
+                            limit: Limit::MaxRunning,
+                            to: Some(app),
+                        },
+                        rulings,
+                    );
+                    freeing += 1;
+                }
+                let found = freeing > 0;
+                freeing -= usize::from(found);
+                (Obstacle::Limit(Limit::MaxRunning), found)
+            } else if takes_slot(&rules) && starting >= max_starting {
+                // Its room is kept for it meanwhile.
+                running += usize::from(!has_room);
+                (Obstacle::MaxStarting, true)
+            } else {
+                running += usize::from(!has_room);
+                starting += usize::from(takes_slot(&rules));
+                rulings.push(Ruling::Start(app));
+                continue;
+            };
+
+            let is_limit = matches!(obstacle, Obstacle::Limit(_));
+            let timed_out = rules
+                .start_timeout
+                .is_some_and(|timeout| now >= want.since + timeout);
+            if want.urgent
+                && (is_limit && priority == Priority::Low && !passing
+                    || timed_out && (is_limit || !passing))
+            {
+                rulings.push(Ruling::Refuse(app, obstacle));
+            } else if self
+                .members
+                .get_mut(&app)
+                .is_some_and(|member| member.obstacle.replace(obstacle) != Some(obstacle))
+            {
+                rulings.push(Ruling::Wait(app, obstacle));
+            }
+            waiting = true;
+        }
+        let can_shed = excess.is_some()
+            && self
+                .members
+                .values()
+                .any(|member| member.presence.last_active.is_some());
+        (waiting || can_shed).then_some(now + RETRY)
+    }
+
+    fn ask(&mut self, app: usize, now: Instant, ruling: Ruling, rulings: &mut Vec<Ruling>) {
+        if let Some(member) = self.members.get_mut(&app) {
+            member.asked_at = Some(now);
+            rulings.push(ruling);
+        }
+    }
+
+    /// For each `exclusive` name, the app that has it or is next: the one that has waited
+    /// longest, whatever its priority, so that all get their turn.
+    fn holders(&self) -> HashMap<Arc<str>, usize> {
+        let rank = |member: &Member| {
+            let want = member
+                .presence
+                .want
+                .map(|Want { since, urgent, .. }| (!urgent, since));
+            (!member.presence.awake, want)
+        };
+        let mut holders = HashMap::new();
+        for (&app, member) in &self.members {
+            if let Some(name) = &member.rules.exclusive {
+                let holder = holders.entry(name.clone()).or_insert(app);
+                if rank(member) < rank(&self.members[holder]) {
+                    *holder = app;
+                }
+            }
+        }
+        holders
+    }
+
+    /// The apps that may be idle, with the first to go last.
+    fn idle_apps(&self, now: Instant) -> Vec<usize> {
+        let candidates = self
+            .members
+            .iter()
+            .filter(|(_, member)| member.may_be_asked(now));
+        let mut idle: Vec<_> = candidates
+            .filter_map(|(&app, member)| {
+                Some((member.rules.priority, member.presence.last_active?, app))
+            })
+            .filter(|&(_, last_active, _)| now >= last_active + SETTLE)
+            .collect();
+        idle.sort_by_key(|&key| Reverse(key));
+        idle.into_iter().map(|(.., app)| app).collect()
+    }
+
+    fn find_shortage(&self) -> Option<Limit> {
+        let machine = self.machine.map(|(_, machine)| machine);
+        let used = || {
+            self.members
+                .values()
+                .map(|member| member.presence.memory)
+                .sum::<u64>() as f64
+        };
+        let limits = &self.limits;
+        // Each as a share of what is allowed.
+        let usage = [
+            (
+                Limit::Memory,
+                limits.memory.map(|limit| used() / limit.get() as f64),
+            ),
+            (
+                Limit::MinFreeMemory,
+                limits
+                    .min_free_memory
+                    .zip(machine)
+                    .map(|(least, m)| least.get() as f64 / m.free_memory as f64),
+            ),
+            (
+                Limit::MaxLoad,
+                limits
+                    .max_load
+                    .zip(machine)
+                    .map(|(most, machine)| machine.load / most),
+            ),
+        ];
+        let is_short = |&(limit, usage): &(Limit, Option<f64>)| {
+            usage.is_some_and(|usage| {
+                usage
+                    > if self.shortage == Some(limit) {
+                        1.0 - MARGIN
+                    } else {
+                        1.0
+                    }
+            })
+        };
+        usage.into_iter().find(is_short).map(|(limit, _)| limit)
+    }
+}

@@ -1,0 +1,219 @@
+//! An instance that serves: when it has been idle for long enough to freeze or stop, and when
+//! it has served, grown or lived enough to be replaced.
+
+use std::time::{Duration, Instant};
+
+use super::{GLANCE_BUSY, GLANCE_QUIET, Instance, Phase};
+use crate::config::Settings;
+use crate::policy::doom::{Doom, Manner};
+use crate::policy::idle::Idle;
+use crate::policy::lease::Lease;
+use crate::policy::recycle::Moment;
+use crate::policy::{Action, Turn, after, earliest};
+use crate::protocol::{Connection, Sight, StopReason};
+
+/// How long an app is taken to work on a datagram that it has read.
+const DATAGRAM_WORK: Duration = Duration::from_millis(250);
+
+pub(super) fn idle_timeout(rules: &Settings) -> Option<Duration> {
+    rules.idle_timeout.filter(|_| !rules.keep_awake)
+}
+
+impl Instance {
+    /// A client has been there, or a user wants the instance awake.
+    pub fn touch(&mut self, turn: &mut Turn<'_>) {
+        self.thaw(turn);
+        self.idle = Idle::Active(turn.now);
+        self.asked_to_yield = false;
+        self.busy.outdate();
+    }
+
+    pub(super) fn thaw(&mut self, turn: &mut Turn<'_>) {
+        if let Phase::Frozen = self.phase {
+            (self.phase, self.glance_at) = (Phase::Running, turn.now + GLANCE_BUSY);
+            turn.act(Action::Resume(self.lane));
+        }
+    }
+
+    pub fn ask_to_yield(&mut self, turn: &mut Turn<'_>) {
+        self.thaw(turn);
+        self.asked_to_yield = true;
+    }
+
+    pub fn is_asked_to_yield(&self) -> bool {
+        self.asked_to_yield && !self.is_busy()
+    }
+
+    /// Dooms it for a reason of zso's own, unless it has work.
+    pub fn condemn_if_free(&mut self, doom: Doom, turn: &mut Turn<'_>) {
+        self.thaw(turn);
+        if !self.is_ready()
+            || self
+                .busy
+                .is_free(doom.manner == Manner::IfIdle, self.lane, turn)
+        {
+            self.condemn(doom, turn);
+        }
+    }
+
+    pub fn renew_lease(&mut self) {
+        self.lease = None;
+    }
+
+    pub(super) fn arrive(&mut self, clients: u32, turn: &mut Turn<'_>) {
+        self.touch(turn);
+        // The next client often comes because the first has been served.
+        self.glance_at = self.glance_at.min(if self.is_ready() {
+            turn.now + GLANCE_BUSY
+        } else {
+            turn.now
+        });
+        if let Some(moment) = self
+            .recycle
+            .count(clients, turn)
+            .filter(|_| self.doom.is_none())
+        {
+            self.recycle_now(moment, turn);
+            // The drain begins at once, and not after a look, or a fast app would overshoot.
+            if self.doom.is_some() && !turn.rules.overlap && turn.front() == self.lane {
+                self.leave(turn);
+            }
+        }
+    }
+
+    pub(super) fn see_queues(&mut self, sight: &Sight, turn: &mut Turn<'_>) {
+        self.stalls.resize(sight.queues.len(), Default::default());
+        for (index, queue) in sight.lane(self.lane).enumerate() {
+            self.stalls[index].see(queue, turn.now);
+            if queue.blind || queue.waiting > 0 {
+                self.touch(turn);
+            }
+            if queue.moved {
+                self.doubt = None;
+            }
+            if queue.moved && queue.datagrams {
+                self.occupied_until = self.occupied_until.max(turn.now + DATAGRAM_WORK);
+            }
+        }
+    }
+
+    pub(super) fn see_running(
+        &mut self,
+        connections: Option<&[Connection]>,
+        waiting: u32,
+        alone: bool,
+        turn: &mut Turn<'_>,
+    ) {
+        let rules = turn.rules;
+        self.lease = rules.health.as_ref().map(|health| {
+            let mut lease = self.lease.unwrap_or(Lease::new(turn.now, health));
+            if lease.advance(turn.now, health) {
+                turn.act(Action::CheckHealth(self.lane));
+            }
+            lease
+        });
+        let Some(connections) = connections else {
+            return;
+        };
+        let idle_for = self
+            .idle
+            .see(connections, rules.quiet_timeout, turn.now)
+            .filter(|_| waiting == 0);
+        if idle_for.is_none() {
+            self.touch(turn);
+        }
+        if self.doom.is_some() || turn.front() != self.lane {
+            self.asked_to_yield = false;
+            return;
+        }
+
+        let has_idled = |limit: Option<Duration>| {
+            alone
+                && limit
+                    .zip(idle_for)
+                    .is_some_and(|(limit, idle)| idle >= limit)
+        };
+        let moment = self.recycle.see(connections, waiting, self.began, turn);
+        if self.is_too_big(rules) {
+            self.condemn_if_free(
+                Doom {
+                    reason: StopReason::MaxMemory,
+                    manner: Manner::Hurried,
+                },
+                turn,
+            );
+        } else if let Some(moment) = moment {
+            self.recycle_now(moment, turn);
+        } else if has_idled(idle_timeout(rules)) {
+            self.condemn_if_free(
+                Doom {
+                    reason: StopReason::Idle,
+                    manner: Manner::IfIdle,
+                },
+                turn,
+            );
+        } else if self.asked_to_yield && has_idled(Some(Duration::ZERO)) {
+            self.condemn_if_free(
+                Doom {
+                    reason: StopReason::Pressure,
+                    manner: Manner::IfIdle,
+                },
+                turn,
+            );
+        } else if has_idled(rules.freeze_after) {
+            // A quiet connection could speak, and no signal would tell.
+            if !connections.is_empty() {
+                self.unfrozen_until = turn.now + GLANCE_QUIET;
+            } else if self.busy.is_free(true, self.lane, turn) {
+                (self.phase, self.lease) = (Phase::Frozen, None);
+                turn.act(Action::Freeze(self.lane));
+            }
+        }
+        self.asked_to_yield &= alone;
+    }
+
+    pub(super) fn see_frozen(&mut self, turn: &mut Turn<'_>) {
+        let rules = turn.rules;
+        if rules.freeze_after.is_none()
+            || turn.has_passed(self.last_active(), idle_timeout(rules))
+            || turn.has_passed(self.began, rules.max_age)
+        {
+            self.thaw(turn);
+        }
+    }
+
+    fn recycle_now(&mut self, moment: Moment, turn: &mut Turn<'_>) {
+        let reason = if self.recycle.has_served_enough(turn.rules) {
+            StopReason::MaxRequests
+        } else {
+            StopReason::MaxAge
+        };
+        let manner = match moment {
+            Moment::Calm => Manner::Calm,
+            Moment::Forced => Manner::Hurried,
+        };
+        if self.is_ready() && self.doom.is_none() {
+            self.condemn_if_free(Doom { reason, manner }, turn);
+        }
+    }
+
+    fn is_too_big(&self, rules: &Settings) -> bool {
+        rules
+            .max_memory
+            .is_some_and(|limit| self.memory > limit.get())
+    }
+
+    /// When a look may next find a reason to freeze, stop or replace it.
+    pub(super) fn rest_at(&self, alone: bool, rules: &Settings) -> Option<Instant> {
+        if self.doom.is_some() || !alone {
+            return None;
+        }
+        let idle = idle_timeout(rules).map(|limit| self.idle.deadline(limit));
+        let freeze = rules
+            .freeze_after
+            .map(|limit| self.idle.deadline(limit).max(self.unfrozen_until));
+        let at_once = (self.asked_to_yield || self.is_too_big(rules)).then_some(self.began);
+        let aged = after(self.began, rules.max_age).filter(|_| !self.recycle.is_due());
+        earliest([idle, freeze, at_once, aged, self.recycle.deadline(rules)])
+    }
+}

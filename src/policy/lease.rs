@@ -1,0 +1,75 @@
+//! An instance's lease on life, which heartbeats and passed checks renew. Time in which zso
+//! could not have heard one does not count against it.
+
+use std::time::{Duration, Instant};
+
+use crate::config::Health;
+
+/// A deadline that is met this late shows that zso itself was stalled.
+const STALL: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Renewing,
+    /// It has missed its last renewal.
+    Missed,
+    Expired,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Lease {
+    pub standing: Standing,
+    /// Since the last check was due.
+    renewed: bool,
+    check_at: Instant,
+    expires_at: Instant,
+}
+
+impl Lease {
+    pub fn new(now: Instant, health: &Health) -> Lease {
+        Lease {
+            standing: Standing::Renewing,
+            renewed: true,
+            check_at: now + health.interval,
+            expires_at: now + health.lease,
+        }
+    }
+
+    pub fn hear(&mut self, healthy: bool, now: Instant, health: &Health) {
+        if healthy {
+            *self = Lease {
+                check_at: self.check_at,
+                ..Lease::new(now, health)
+            };
+        } else {
+            self.standing = self.standing.max(Standing::Missed);
+        }
+    }
+
+    /// Returns whether a check is due.
+    pub fn advance(&mut self, now: Instant, health: &Health) -> bool {
+        let late = now.saturating_duration_since(self.deadline());
+        if late > STALL {
+            self.expires_at = (self.expires_at + late).max(now + health.interval);
+            self.renewed = true;
+        }
+        let due = now >= self.check_at;
+        if due {
+            if !std::mem::take(&mut self.renewed) {
+                self.standing = self.standing.max(Standing::Missed);
+            }
+            self.check_at = now + health.interval;
+        }
+        if self.standing == Standing::Missed && now >= self.expires_at {
+            self.standing = Standing::Expired;
+        }
+        due
+    }
+
+    pub fn deadline(&self) -> Instant {
+        match self.standing {
+            Standing::Missed => self.check_at.min(self.expires_at),
+            Standing::Renewing | Standing::Expired => self.check_at,
+        }
+    }
+}

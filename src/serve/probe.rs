@@ -1,0 +1,115 @@
+//! Asks a server whether it is there, or whether it answers a GET with a status below 400.
+
+use std::io::{ErrorKind, Read, Write};
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::Next;
+
+const LONGEST_STATUS_LINE: usize = 4096;
+const READS_PER_TURN: usize = 16;
+
+pub struct Probe {
+    pub server: Socket,
+    pub deadline: Instant,
+    stage: Stage,
+    verdict: Option<bool>,
+}
+
+enum Stage {
+    Connecting(Question),
+    /// The server passes if it keeps the connection until the deadline.
+    Holding,
+    Reading(Vec<u8>),
+    /// The rest of the reply is read, so that the server does not log a broken connection.
+    Finishing,
+}
+
+pub enum Question {
+    /// Whether it takes a connection, and keeps it for this long. A container engine's port
+    /// takes every connection, and drops it while nothing listens inside.
+    Connect {
+        hold: Duration,
+    },
+    Get(String),
+}
+
+impl Probe {
+    /// The connection to `server` may still be in progress.
+    pub fn new(server: Socket, question: Question, deadline: Instant) -> Probe {
+        Probe {
+            server,
+            deadline,
+            stage: Stage::Connecting(question),
+            verdict: None,
+        }
+    }
+
+    /// The verdict, once.
+    pub fn take_verdict(&mut self) -> Option<bool> {
+        self.verdict.take()
+    }
+
+    pub fn advance(&mut self, buffer: &mut [u8], now: Instant) -> Next {
+        let next = self.exchange(buffer, now);
+        if next != Next::Close && now < self.deadline {
+            return next;
+        }
+        if !matches!(self.stage, Stage::Finishing) {
+            self.verdict = Some(next != Next::Close && matches!(self.stage, Stage::Holding));
+        }
+        Next::Close
+    }
+
+    fn exchange(&mut self, buffer: &mut [u8], now: Instant) -> Next {
+        if let Stage::Connecting(question) = &self.stage {
+            if self.server.peer_addr().is_err() {
+                return if matches!(self.server.take_error(), Ok(None)) {
+                    Next::Wait
+                } else {
+                    Next::Close
+                };
+            }
+            match question {
+                Question::Connect { hold } => {
+                    (self.deadline, self.stage) = (now + *hold, Stage::Holding)
+                }
+                Question::Get(path) => {
+                    let request = format!(
+                        "GET {path} HTTP/1.1\r\nHost: localhost\r\nUser-Agent: zso\r\nConnection: close\r\n\r\n"
+                    );
+                    if (&self.server).write_all(request.as_bytes()).is_err() {
+                        return Next::Close;
+                    }
+                    self.stage = Stage::Reading(Vec::new());
+                }
+            }
+        }
+        for _ in 0..READS_PER_TURN {
+            let input = match (&self.server).read(buffer) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Next::Wait,
+                Ok(0) | Err(_) => return Next::Close,
+                Ok(length) => &buffer[..length],
+            };
+            let verdict = match &mut self.stage {
+                Stage::Holding => Some(true),
+                Stage::Reading(reply) => {
+                    reply.extend_from_slice(input);
+                    let mut parsed = httparse::Response::new(&mut []);
+                    let is_garbage =
+                        parsed.parse(reply).is_err() || reply.len() > LONGEST_STATUS_LINE;
+                    parsed
+                        .code
+                        .map(|code| code < 400)
+                        .or(is_garbage.then_some(false))
+                }
+                Stage::Connecting(_) | Stage::Finishing => None,
+            };
+            if verdict.is_some() {
+                (self.verdict, self.stage) = (verdict, Stage::Finishing);
+            }
+        }
+        Next::Again
+    }
+}

@@ -1,0 +1,183 @@
+//! Suspends, signals and reaps an instance's processes, and finds when it has ended.
+
+use std::mem::take;
+
+use nix::sys::signal::Signal;
+
+use super::entry::Stop;
+use super::jobs::Purpose;
+use super::reactor::AppId;
+use super::{Owner, Supervisor};
+use crate::config::Handoff;
+use crate::policy::News;
+use crate::process::{Death, Tree};
+use crate::protocol::Lane;
+
+impl Supervisor {
+    pub(super) fn tree(&mut self, id: AppId, lane: Lane) -> Tree {
+        self.family
+            .tree(self.apps[id].runs[lane].iter().flat_map(|run| run.tags()))
+    }
+
+    /// Returns whether every process has stopped. They are listed after that check, so none
+    /// can have been forked unseen.
+    pub(super) fn suspend(&mut self, id: AppId, lane: Lane) -> bool {
+        let Some(run) = &self.apps[id].runs[lane] else {
+            return true;
+        };
+        // Where zso accepts, it has only to stop doing so.
+        if run.desk.is_some() {
+            return true;
+        }
+        let stopped = run.suspended.is_suspended();
+        let tree = self.tree(id, lane);
+        let Some(run) = &mut self.apps[id].runs[lane] else {
+            return true;
+        };
+        let all = stopped && tree == run.suspended;
+        if !all {
+            tree.suspend();
+            run.suspended = tree;
+        }
+        all
+    }
+
+    pub(super) fn freeze(&mut self, id: AppId, lane: Lane) {
+        let tree = self.tree(id, lane);
+        let Some(run) = &mut self.apps[id].runs[lane] else {
+            return;
+        };
+        tree.suspend();
+        (run.suspended, run.frozen) = (tree, true);
+        self.attend_or_warn(id, lane);
+        self.note(
+            id,
+            log::Level::Info,
+            format_args!("frozen until its next client"),
+        );
+    }
+
+    pub(super) fn resume(&mut self, id: AppId, lane: Lane) {
+        let Some(run) = &mut self.apps[id].runs[lane] else {
+            return;
+        };
+        take(&mut run.suspended).resume();
+        if take(&mut run.frozen) {
+            self.attend_or_warn(id, lane);
+            self.schedule_weighing(id);
+            self.note(id, log::Level::Info, format_args!("thawed"));
+        }
+    }
+
+    pub(super) fn signal(&mut self, id: AppId, lane: Lane) {
+        let settings = self.apps[id].app.settings.clone();
+        let tree = self.tree(id, lane);
+        let Some(run) = &mut self.apps[id].runs[lane] else {
+            return;
+        };
+        let (run_id, stop) = (run.id, run.stop);
+        match &settings.stop_command {
+            _ if !run.spawned => {
+                run.stop = Stop::Asked;
+                if !self.kill_jobs(run_id) {
+                    self.report_if_gone(id, lane, true);
+                }
+            }
+            Some(command) if stop == Stop::NotAsked => {
+                run.stop = Stop::Asking;
+                // The command may have to talk to the app.
+                take(&mut run.suspended).resume();
+                self.start_job(run_id, Purpose::Stop, command);
+            }
+            Some(_) if stop == Stop::Asking => {}
+            Some(_) | None => {
+                let fresh = tree.without(&run.signalled);
+                run.was_booting |= settings.stop_command.is_none() && !fresh.booting().is_empty();
+                fresh.signal(settings.stop_signal);
+                fresh.resume();
+                run.signalled.extend(fresh);
+                run.stop = Stop::Asked;
+                self.report_if_gone(id, lane, true);
+            }
+        }
+    }
+
+    /// An app that was forking workers goes on for a moment, and its own signal to the last of
+    /// them can be missed in the same way as zso's.
+    pub(super) fn remind(&mut self, id: AppId, lane: Lane) {
+        if self.apps[id].runs[lane]
+            .as_ref()
+            .is_some_and(|run| run.was_booting)
+        {
+            let signal = self.apps[id].app.settings.stop_signal;
+            self.tree(id, lane).booting().sleeping().signal(signal);
+        }
+    }
+
+    pub(super) fn kill(&mut self, id: AppId, lane: Lane) {
+        self.tree(id, lane).signal(Signal::SIGKILL);
+        let Some(run) = &mut self.apps[id].runs[lane] else {
+            return;
+        };
+        let run_id = run.id;
+        if run.stop == Stop::NotAsked {
+            run.stop = Stop::Asked;
+        }
+        self.kill_jobs(run_id);
+        self.report_if_gone(id, lane, false);
+    }
+
+    pub(super) fn reap(&mut self) {
+        for death in self.family.reap() {
+            let owner = if death.gone {
+                self.owners.remove(&death.tag)
+            } else {
+                self.owners.get(&death.tag).copied()
+            };
+            match owner {
+                Some(Owner::Instance(id, lane)) => self.on_instance_death(id, lane, death),
+                Some(Owner::Connection(id, lane)) => self.on_child_death(id, lane, death),
+                Some(Owner::Job(index)) => self.on_job_death(index, death),
+                None => {}
+            }
+        }
+    }
+
+    fn on_instance_death(&mut self, id: AppId, lane: Lane, death: Death) {
+        // What it said just before its end still counts.
+        self.on_notify(id, lane);
+        let entry = &mut self.apps[id];
+        let (settings, Some(run)) = (&entry.app.settings, &mut entry.runs[lane]) else {
+            return;
+        };
+        // While the daemon that an app has left lives, its other processes may end as they like.
+        let clean = death.exit.is_success() || !death.first && !death.gone;
+        if run
+            .exit
+            .as_ref()
+            .is_none_or(|exit| exit.is_success() && !clean)
+        {
+            run.exit = Some(death.exit);
+        }
+        run.tag = run.tag.filter(|_| !death.gone);
+        // Behind a proxy, the upstream shows whether what a command has left behind serves.
+        let is_news = !clean || settings.handoff != Handoff::Proxy || run.stop != Stop::NotAsked;
+        if !self.report_if_gone(id, lane, clean) && is_news {
+            self.report(id, lane, News::Exited { clean, gone: false });
+        }
+    }
+
+    /// Tells the policy if no process is left, and no `stopCommand` has yet to run or end.
+    pub(super) fn report_if_gone(&mut self, id: AppId, lane: Lane, clean: bool) -> bool {
+        let entry = &self.apps[id];
+        let gone = entry.runs[lane].as_ref().is_some_and(|run| {
+            let may_live_elsewhere =
+                entry.app.settings.is_external() && run.spawned && run.stop == Stop::NotAsked;
+            run.tags().next().is_none() && run.stop != Stop::Asking && !may_live_elsewhere
+        });
+        if gone {
+            self.report(id, lane, News::Exited { clean, gone });
+        }
+        gone
+    }
+}

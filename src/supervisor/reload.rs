@@ -1,0 +1,509 @@
+//! Applies a file, at the start and on a reload: all of it, or nothing.
+//!
+//! Everything that can fail comes first, and changes nothing. Then an app whose sockets and
+//! handoff are the same takes its new settings in place. Any other retires under its old ones,
+//! while the sockets that the file still has stay open and queue their clients, and its
+//! successor takes them over when it has gone.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use anyhow::anyhow;
+use log::Level;
+use nix::errno::Errno;
+
+use super::Supervisor;
+use super::control::Stage;
+use super::entry::{Entry, History, fingerprint};
+use super::reactor::{AppId, Source};
+use super::tell::count;
+use crate::config::{self, Address, App, Config, Identity};
+use crate::listen::{Listener, Ownership, holder};
+use crate::policy::{self, Event, Haste};
+use crate::process::env_from_file;
+use crate::protocol::{Lane, Order, PerLane, Reply, Share};
+use crate::sys::process::trim_heap;
+
+/// A socket, by its app and its place in that app's `listen`.
+type Held = (AppId, usize);
+
+enum Slot {
+    Fresh(Listener),
+    Kept(Held),
+}
+
+/// An app of the new file, with all that it needs.
+struct Plan {
+    app: App,
+    identity: Option<Rc<Identity>>,
+    owner: Ownership,
+    rank: u32,
+    slots: Vec<Slot>,
+    /// The running app of the same name.
+    namesake: Option<AppId>,
+    /// What the namesake has left, once it is gone.
+    past: Option<(Option<Box<History>>, policy::App)>,
+    wake: bool,
+}
+
+/// What is left to do of the last reload.
+#[derive(Default)]
+pub struct Transition {
+    /// The apps that wait for a socket, or for their namesake's end.
+    pending: Vec<Plan>,
+    /// The apps that are retiring, and whether the file still has their name.
+    ghosts: HashMap<AppId, bool>,
+    kept: HashSet<Held>,
+    /// Another reload was asked for meanwhile.
+    again: bool,
+    summary: String,
+}
+
+pub enum Rejection {
+    BadFile(String),
+    Failed(anyhow::Error),
+}
+
+/// Whether an instance that was started for one can be run by the rules of the other.
+fn is_same_kind(old: &App, new: &App) -> bool {
+    let kind = |app: &App| {
+        (
+            app.settings.handoff,
+            app.settings.upstream.clone(),
+            app.settings.stop_command.clone(),
+            app.settings.ready.clone(),
+        )
+    };
+    kind(old) == kind(new) && old.listen.len() == new.listen.len()
+}
+
+impl Supervisor {
+    /// The apps of the file, in its order.
+    pub(super) fn ids(&self) -> Vec<AppId> {
+        let is_listed = |id: &AppId| self.transition.ghosts.get(id) != Some(&false);
+        let mut ids: Vec<AppId> = self
+            .apps
+            .iter()
+            .map(|(id, _)| id)
+            .filter(is_listed)
+            .collect();
+        ids.sort_by_key(|&id| self.apps[id].rank);
+        ids
+    }
+
+    pub(super) fn id_of(&self, name: &str) -> Option<AppId> {
+        self.apps
+            .iter()
+            .find(|(_, entry)| *entry.app.name == *name)
+            .map(|(id, _)| id)
+    }
+
+    pub(super) fn is_ghost(&self, id: AppId) -> bool {
+        self.transition.ghosts.contains_key(&id)
+    }
+
+    /// Whether the socket stays open for another app when its own retires.
+    pub(super) fn is_kept(&self, id: AppId, index: usize) -> bool {
+        self.transition.kept.contains(&(id, index))
+    }
+
+    /// Whether the lane's clients are for the socket's next owner.
+    pub(super) fn is_left_queued(&self, id: AppId, lane: Lane, index: usize) -> bool {
+        self.is_kept(id, index) && self.apps[id].runs[lane].is_none()
+    }
+
+    /// Reloads now, or when the last reload is complete. Callers in `Stage::Reload` get the answer.
+    pub(super) fn reload(&mut self) {
+        if !self.transition.ghosts.is_empty() {
+            self.transition.again = true;
+            return;
+        }
+        for (_, caller) in &mut self.control.callers {
+            if let Stage::Reload { begun } = &mut caller.stage {
+                *begun = true;
+            }
+        }
+        let config = match self.folder.source().as_file() {
+            _ if self.retiring.is_some() => Err(Rejection::Failed(anyhow!("zso is stopping"))),
+            None => Err(Rejection::Failed(anyhow!(
+                "this zso was started with flags, and has no file to reload"
+            ))),
+            Some(path) => config::load(path).map_err(|error| Rejection::BadFile(error.to_string())),
+        };
+        match config.and_then(|config| self.apply(config)) {
+            Ok(()) => log::info!("reloaded: {}", self.transition.summary),
+            Err(Rejection::BadFile(error)) => {
+                log::error!("cannot reload, so nothing has changed: {error}");
+                self.answer_reload(&[Reply::BadFile(error)]);
+            }
+            Err(Rejection::Failed(error)) => {
+                log::error!("cannot reload, so nothing has changed: {error:#}");
+                self.answer_reload(&[Reply::Refused(format!("{error:#}"))]);
+            }
+        }
+        trim_heap();
+    }
+
+    fn answer_reload(&mut self, replies: &[Reply]) {
+        let callers = self
+            .control
+            .callers
+            .iter()
+            .filter(|(_, caller)| matches!(caller.stage, Stage::Reload { begun: true }));
+        for index in callers.map(|(index, _)| index).collect::<Vec<_>>() {
+            replies.iter().for_each(|reply| self.reply(index, reply));
+        }
+    }
+
+    pub(super) fn apply(&mut self, config: Config) -> Result<(), Rejection> {
+        let plans = self.plan(config.apps)?;
+        (self.fleet.limits, self.fleet.self_preservation) =
+            (config.limits, config.self_preservation);
+        self.fleet.review();
+
+        let mut leaving: HashMap<AppId, bool> =
+            self.apps.iter().map(|(id, _)| (id, false)).collect();
+        let (mut added, mut changed) = (0, 0);
+        self.apps
+            .reserve_exact(plans.len().saturating_sub(self.apps.len()));
+        for plan in plans {
+            added += u64::from(plan.namesake.is_none());
+            changed += u64::from(
+                plan.namesake
+                    .is_some_and(|id| self.apps[id].app != plan.app),
+            );
+            let keeps = |id, (index, slot): (usize, &Slot)| matches!(slot, Slot::Kept(held) if *held == (id, index));
+            let stays = |&id: &AppId| {
+                is_same_kind(&self.apps[id].app, &plan.app)
+                    && plan.slots.iter().enumerate().all(|slot| keeps(id, slot))
+            };
+            if let Some(id) = plan.namesake.filter(stays) {
+                leaving.remove(&id);
+                self.update(id, plan);
+                continue;
+            }
+            let kept: Vec<Held> = plan.slots.iter().filter_map(Slot::held).collect();
+            leaving.extend(plan.namesake.map(|id| (id, true)));
+            if kept.is_empty() && plan.namesake.is_none() {
+                self.install(plan);
+            } else {
+                self.transition.kept.extend(kept);
+                self.transition.pending.push(plan);
+            }
+        }
+        let removed = leaving.values().filter(|&&is_named| !is_named).count();
+        self.transition.summary = format!(
+            "{} added, {changed} changed, {removed} removed",
+            count(added, "app")
+        );
+        for &id in leaving.keys() {
+            self.cancel_starts(
+                Some(id),
+                "was changed or removed by a reload before it was ready",
+            );
+            self.post(id, Event::Retire(Haste::Drain));
+        }
+        self.transition.ghosts = leaving;
+        Ok(())
+    }
+
+    /// Finds or binds every app's sockets. Dropping the plans undoes it.
+    fn plan(&mut self, apps: Vec<App>) -> Result<Vec<Plan>, Rejection> {
+        let names: HashMap<&str, AppId> = self
+            .apps
+            .iter()
+            .map(|(id, entry)| (&*entry.app.name, id))
+            .collect();
+        let sockets = self
+            .apps
+            .iter()
+            .flat_map(|(id, entry)| (0..entry.listeners.len()).map(move |index| (id, index)));
+        let mut free: HashMap<Address, Held> = sockets
+            .map(|(id, index)| (self.apps[id].listeners[index].address(), (id, index)))
+            .collect();
+        let mut identities = HashMap::new();
+        let mut found = Vec::with_capacity(apps.len());
+        for app in &apps {
+            // Port 0 stays the port that it has become.
+            let mut find = |address: &Address| match (address.port(), names.get(&*app.name)) {
+                (Some(0), Some(&id)) => {
+                    let mut own = self.apps[id]
+                        .app
+                        .listen
+                        .iter()
+                        .zip(&self.apps[id].listeners);
+                    own.find_map(|(listen, listener)| {
+                        (listen.address == *address).then(|| free.remove(&listener.address()))?
+                    })
+                }
+                _ => free.remove(address),
+            };
+            found.push(
+                app.listen
+                    .iter()
+                    .map(|listen| find(&listen.address))
+                    .collect::<Vec<_>>(),
+            );
+        }
+        let closing: HashMap<Option<u16>, Vec<Held>> =
+            free.into_iter()
+                .fold(HashMap::new(), |mut closing, (address, held)| {
+                    closing.entry(address.port()).or_default().push(held);
+                    closing
+                });
+
+        let mut plans = Vec::with_capacity(apps.len());
+        for ((app, found), rank) in apps.into_iter().zip(found).zip(0..) {
+            let settings = &app.settings;
+            let bad = |cause: String| Rejection::BadFile(format!("app {:?}: {cause}", app.name));
+            let identity = identities.entry((settings.user.clone(), settings.group.clone()));
+            let identity = identity
+                .or_insert_with(|| Identity::of(settings).map(|identity| identity.map(Rc::new)))
+                .clone()
+                .map_err(bad)?;
+            let (uid, gid) = settings
+                .socket_owner
+                .resolve(identity.as_deref())
+                .map_err(bad)?;
+            let owner = Ownership {
+                uid,
+                gid,
+                distrust: identity.is_some(),
+            };
+            let slot = |(listen, found): (&config::Listen, Option<Held>)| match found {
+                Some(held) => Ok(Slot::Kept(held)),
+                None => {
+                    let port = listen.address.port().filter(|&port| port != 0);
+                    let beside = port.and_then(|_| closing.get(&port)).into_iter().flatten();
+                    let beside: Vec<&Listener> = beside
+                        .map(|&(id, index)| &self.apps[id].listeners[index])
+                        .collect();
+                    self.bind(&app, &listen.address, owner, &beside)
+                        .map(Slot::Fresh)
+                }
+            };
+            let slots = app
+                .listen
+                .iter()
+                .zip(found)
+                .map(slot)
+                .collect::<Result<_, _>>()
+                .map_err(Rejection::Failed)?;
+            let namesake = names.get(&*app.name).copied();
+            let wake = namesake.is_some_and(|id| self.awake.contains(&id));
+            plans.push(Plan {
+                app,
+                identity,
+                owner,
+                rank,
+                slots,
+                namesake,
+                past: None,
+                wake,
+            });
+        }
+        Ok(plans)
+    }
+
+    /// `beside` are zso's own sockets on the same port, which are about to close.
+    fn bind(
+        &self,
+        app: &App,
+        address: &Address,
+        owner: Ownership,
+        beside: &[&Listener],
+    ) -> anyhow::Result<Listener> {
+        Listener::bind(address, &app.settings, owner, &self.state_dir, beside).map_err(|error| {
+            let cause = match error.raw_os_error().map(Errno::from_raw) {
+                Some(Errno::EADDRINUSE) => match holder(address, &self.diag) {
+                    Some(holder) => format!("address in use by {holder}"),
+                    None => "address in use".to_owned(),
+                },
+                Some(Errno::EACCES) if address.port().is_some() => {
+                    "permission denied; a low port needs root or CAP_NET_BIND_SERVICE".to_owned()
+                }
+                Some(Errno::EADDRNOTAVAIL) => "this machine has no such address".to_owned(),
+                Some(Errno::EMFILE) => {
+                    "zso has no descriptor left; raise the hard limit (ulimit -Hn, or LimitNOFILE)"
+                        .to_owned()
+                }
+                Some(errno) => errno.desc().to_lowercase(),
+                None => error.to_string(),
+            };
+            anyhow!("cannot listen on {address} for app {:?}: {cause}", app.name)
+        })
+    }
+
+    fn update(&mut self, id: AppId, plan: Plan) {
+        let entry = &mut self.apps[id];
+        let old = std::mem::replace(&mut entry.app, plan.app);
+        (entry.identity, entry.rank) = (plan.identity, plan.rank);
+        let settings = entry.app.settings.clone();
+        let is_outdated = match entry.newest_run().filter(|run| run.spawned) {
+            Some(run) => env_from_file(&settings, entry.identity.as_deref())
+                .is_ok_and(|env| fingerprint(&entry.app, &env) != run.fingerprint),
+            None => fingerprint(&old, &[]) != fingerprint(&entry.app, &[]),
+        };
+        if old.settings == settings {
+            entry
+                .listeners
+                .iter_mut()
+                .for_each(|listener| listener.share_settings(&settings));
+        } else {
+            self.each_listener(id, "apply the new settings", |listener, _| {
+                listener.configure(&settings, plan.owner)
+            });
+            self.post(id, Event::Nudge);
+        }
+        if is_outdated {
+            self.note(
+                id,
+                Level::Info,
+                format_args!("what it is started with has changed"),
+            );
+            self.apps[id]
+                .history
+                .iter_mut()
+                .for_each(|history| history.trouble = None);
+            self.post(id, Event::Order(Order::Restart));
+        }
+        self.schedule_weighing(id);
+    }
+
+    /// Makes an app of a plan whose sockets are all its own.
+    fn install(&mut self, plan: Plan) -> AppId {
+        let Plan {
+            app,
+            identity,
+            rank,
+            slots,
+            ..
+        } = plan;
+        let listeners: Box<[Listener]> = slots.into_iter().filter_map(Slot::into_fresh).collect();
+        let front = listeners
+            .iter()
+            .map(Listener::front)
+            .max()
+            .unwrap_or_default();
+        let keeps_awake = app.settings.keep_awake;
+        let (policy, runs) = (policy::App::new(front), PerLane::default());
+        let id = self.apps.insert(Entry {
+            app,
+            identity,
+            rank,
+            listeners,
+            policy,
+            runs,
+            history: None,
+        });
+        self.each_listener(id, "steer clients", |listener, _| {
+            listener.steer(front, Share::NONE)
+        });
+        Lane::BOTH
+            .into_iter()
+            .for_each(|lane| self.attend_or_warn(id, lane));
+        if keeps_awake {
+            self.post(id, Event::Nudge);
+        }
+        id
+    }
+
+    /// Removes the apps that have retired and installs their successors. Returns whether
+    /// anything happened.
+    pub(super) fn advance_reload(&mut self) -> bool {
+        let has_job = |id| self.jobs.iter().any(|(_, job)| job.run.app == id);
+        let ghosts = self.transition.ghosts.keys().copied();
+        let gone: Vec<AppId> = ghosts
+            .filter(|&id| self.apps[id].policy.has_retired() && !has_job(id))
+            .collect();
+        let mut sockets = HashMap::new();
+        let mut past = HashMap::new();
+        for &id in &gone {
+            self.transition.ghosts.remove(&id);
+            self.reactor.set_timer(Source::Policy(id), None);
+            let entry = self.apps.remove(id);
+            self.fleet
+                .update(id, Default::default(), &entry.app.settings);
+            let kept = (0..)
+                .map(|index| (id, index))
+                .zip(entry.listeners)
+                .filter(|(held, _)| self.transition.kept.remove(held));
+            sockets.extend(kept);
+            past.insert(id, (entry.history, entry.policy));
+        }
+        for mut plan in std::mem::take(&mut self.transition.pending) {
+            for slot in &mut plan.slots {
+                if let Some(mut listener) = slot.held().and_then(|held| sockets.remove(&held)) {
+                    // Its signals will go unheard until it has an app again.
+                    listener
+                        .tallies
+                        .0
+                        .iter_mut()
+                        .for_each(|tally| tally.go_blind());
+                    Lane::BOTH
+                        .into_iter()
+                        .filter_map(|lane| listener.socket(lane))
+                        .for_each(|socket| self.reactor.unwatch(socket));
+                    *slot = Slot::Fresh(listener);
+                }
+            }
+            if let Some(past) = plan.namesake.and_then(|id| past.remove(&id)) {
+                (plan.namesake, plan.past) = (None, Some(past));
+            }
+            if plan.namesake.is_some() || plan.slots.iter().any(|slot| slot.held().is_some()) {
+                self.transition.pending.push(plan);
+            } else {
+                self.succeed(plan);
+            }
+        }
+
+        if self.transition.pending.is_empty() && !self.transition.summary.is_empty() {
+            let summary = std::mem::take(&mut self.transition.summary);
+            self.answer_reload(&[Reply::Reloaded(summary), Reply::End]);
+        }
+        let again = self.transition.ghosts.is_empty() && std::mem::take(&mut self.transition.again);
+        if again {
+            self.reload();
+        }
+        again || !gone.is_empty()
+    }
+
+    fn succeed(&mut self, mut plan: Plan) {
+        let (past, wake, owner, settings) = (
+            plan.past.take(),
+            plan.wake,
+            plan.owner,
+            plan.app.settings.clone(),
+        );
+        let id = self.install(plan);
+        self.each_listener(id, "apply the new settings", |listener, _| {
+            listener.configure(&settings, owner)
+        });
+        if let Some((history, policy)) = past {
+            self.apps[id].history = history;
+            self.apps[id].policy.inherit(&policy);
+        }
+        let event = match &self.retiring {
+            Some(retirement) => Event::Retire(retirement.haste),
+            None if wake => Event::Order(Order::Wake),
+            None => Event::Nudge,
+        };
+        self.post(id, event);
+    }
+}
+
+impl Slot {
+    fn held(&self) -> Option<Held> {
+        match self {
+            Slot::Kept(held) => Some(*held),
+            Slot::Fresh(_) => None,
+        }
+    }
+
+    fn into_fresh(self) -> Option<Listener> {
+        match self {
+            Slot::Fresh(listener) => Some(listener),
+            Slot::Kept(_) => None,
+        }
+    }
+}
