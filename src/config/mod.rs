@@ -42,7 +42,7 @@ pub use settings::{
 };
 pub use spelling::nearest;
 pub use units::human;
-pub use verify::verify;
+pub use verify::{verify, verify_allow_from};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {

@@ -1,5 +1,6 @@
 //! The checked value of every key. `None` is a limit that is off, or a key that is not set.
 
+use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -115,6 +116,12 @@ impl Settings {
             .iter()
             .find(|(known, _)| *known == hook)
             .map(|(_, command)| command)
+    }
+
+    pub fn allows(&self, client: IpAddr) -> bool {
+        self.allow_from
+            .as_ref()
+            .is_none_or(|networks| networks.iter().any(|network| network.contains(&client)))
     }
 
     /// Whether an instance starts on a lane that no client reaches, because it would accept

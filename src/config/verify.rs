@@ -3,14 +3,17 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use nix::unistd::{AccessFlags, eaccess};
+use socket2::{Domain, Socket, Type};
 
 use super::app::{Address, App};
 use super::error::quoted;
 use super::{Config, Error, Fallback, Identity, Settings, program_paths, read_env_file, read_file};
+use crate::sys::socket::{Program, attach, instruction};
 
 /// The `PATH` that each `envFile` sets, so that one shared by many apps is read once.
 type EnvFiles<'a> = HashMap<&'a Path, Result<Option<String>, Error>>;
@@ -41,6 +44,7 @@ fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
         Ok(path_var) => problems.extend(program(app, path_var).err()),
         Err(error) => problems.push(format!("bad envFile: {error}")),
     }
+    problems.extend(verify_allow_from(app).err());
     let identity = Identity::of(&app.settings);
     problems.extend(
         identity
@@ -62,6 +66,27 @@ fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
         }
     }
     problems
+}
+
+/// An app that accepts by itself is guarded by a filter on its socket, and newer kernels allow
+/// that on TCP only with a privilege.
+pub fn verify_allow_from(app: &App) -> Result<(), String> {
+    let settings = &app.settings;
+    if settings.allow_from.is_none()
+        || settings.handoff.zso_accepts()
+        || !app.has_address(Address::is_tcp)
+    {
+        return Ok(());
+    }
+    let drop_all = [instruction(libc::BPF_RET | libc::BPF_K, 0)];
+    let attached = Socket::new(Domain::IPV4, Type::STREAM, None)
+        .and_then(|socket| attach(socket.as_fd(), Program::Filter, &drop_all));
+    attached.map_err(|error| {
+        format!(
+            "allowFrom cannot be enforced, because the kernel refuses zso a filter on a TCP socket ({error}); \
+             run zso as root or with CAP_NET_ADMIN, or use handoff \"proxy\" or \"connection\""
+        )
+    })
 }
 
 /// `env` wins over `envFile`, and that over zso's own environment.

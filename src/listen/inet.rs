@@ -5,9 +5,10 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 
+use ipnet::IpNet;
 use socket2::{Domain, Socket, Type};
 
-use super::programs;
+use super::programs::{self, Routes};
 use crate::config::Address;
 use crate::protocol::{Lane, Share};
 use crate::sys::socket::{Program, attach};
@@ -91,6 +92,7 @@ impl Port {
         member: &Socket,
         front: Lane,
         share: Share,
+        allowed: Option<&[IpNet]>,
         exception: Option<(SocketAddr, Lane)>,
     ) -> io::Result<()> {
         let index = |lane| u32::from(lane != self.eldest);
@@ -98,7 +100,12 @@ impl Port {
         attach(
             member.as_fd(),
             Program::Steering,
-            &programs::steering(index(front), share, exception),
+            &programs::steering(Routes {
+                front: index(front),
+                share,
+                allowed,
+                exception,
+            }),
         )
     }
 

@@ -10,11 +10,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use socket2::Socket;
 
 use super::inet::Port;
-use super::programs::{self, Barred};
+use super::programs;
 use super::tally::Tally;
 use super::unix::{Ownership, SocketPath};
 use crate::config::{Address, Settings};
@@ -25,6 +26,10 @@ use crate::sys::socket::{self as sys, Program};
 pub struct Listener {
     pub(super) place: Place,
     pub(super) lanes: PerLane<Option<Socket>>,
+    /// A third member of the group, which gets the clients that `allowFrom` keeps out where zso
+    /// does the accepting. Unlike a filter it needs no privilege, but it would close with zso and
+    /// leave a lane open that an app has.
+    pub(super) trap: Option<Socket>,
     pub tallies: PerLane<Tally>,
     pub(super) settings: Arc<Settings>,
     pub(super) front: Lane,
@@ -66,6 +71,7 @@ impl Listener {
         let mut listener = Listener {
             place,
             lanes,
+            trap: None,
             tallies,
             settings,
             front: Lane::A,
@@ -83,17 +89,21 @@ impl Listener {
                 .collect();
             listener.lanes[Lane::A] = listener.new_lane(&closing)?;
         }
+        listener.set_trap()?;
         Ok(listener)
     }
 
     /// Takes on the settings of a reloaded file, or of another app.
     pub fn configure(&mut self, settings: &Arc<Settings>, owner: Ownership) -> io::Result<()> {
-        let old = std::mem::replace(&mut self.settings, settings.clone());
+        let was_filtered = self.is_filtered();
+        self.settings = settings.clone();
+        let needs_filter = was_filtered || self.is_filtered();
         match &mut self.place {
             Place::Unix(path) => path.set_access(settings.socket_mode, owner)?,
-            Place::Inet(_) if old.allow_from != settings.allow_from => self.filter(None)?,
+            Place::Inet(_) if needs_filter => self.filter(None)?,
             Place::Inet(_) => {}
         }
+        self.set_trap()?;
         let mut open = self
             .lanes
             .0
@@ -141,6 +151,25 @@ impl Listener {
         Ok(())
     }
 
+    fn set_trap(&mut self) -> io::Result<()> {
+        let is_needed = self.settings.allow_from.is_some() && self.settings.handoff.zso_accepts();
+        // It must be out of the program before it closes.
+        let trap = self.trap.take();
+        if is_needed {
+            self.trap = match trap {
+                Some(trap) => Some(trap),
+                None => self.open(Lane::B).and_then(|()| self.new_lane(&[]))?,
+            };
+        } else if trap.is_none() {
+            return Ok(());
+        }
+        self.point(None)
+    }
+
+    pub fn trap(&self) -> Option<BorrowedFd<'_>> {
+        self.trap.as_ref().map(Socket::as_fd)
+    }
+
     /// Filter and signals come first, so that no stranger gets in and no client goes uncounted.
     fn new_lane(&mut self, others: &[&Socket]) -> io::Result<Option<Socket>> {
         let Place::Inet(mut port) = self.place else {
@@ -148,7 +177,11 @@ impl Listener {
         };
         let socket = port.socket()?;
         if self.is_filtered() {
-            sys::attach(socket.as_fd(), Program::Filter, &self.filter_program(None))?;
+            sys::attach(
+                socket.as_fd(),
+                Program::Filter,
+                &programs::filter(self.admitted(), None),
+            )?;
         }
         arm(&socket)?;
         let beside: Vec<&Socket> = self
@@ -163,7 +196,7 @@ impl Listener {
         } else {
             port.bind_beside(&socket, &beside)?
         }
-        if self.sealed && self.barred() == Barred::Nothing {
+        if self.sealed && !self.is_udp() {
             sys::make_unreachable(socket.as_fd())?;
         }
         self.listen(&socket)?;
@@ -217,7 +250,8 @@ impl Listener {
                 } else {
                     front
                 };
-                port.steer(member, self.front, self.share, exception)
+                let allowed = self.trap.as_ref().and(self.settings.allow_from.as_deref());
+                port.steer(member, self.front, self.share, allowed, exception)
             }
             (Place::Unix(_) | Place::Inet(_), ..) => Ok(()),
         }
@@ -228,41 +262,37 @@ impl Listener {
         self.sealed = true;
         match &self.place {
             Place::Unix(path) => path.withdraw(),
-            Place::Inet(_) if self.barred() != Barred::Nothing => self.filter(None)?,
+            // An unreachable socket could not send its replies either.
+            Place::Inet(port) if port.is_udp => self.filter(None)?,
             Place::Inet(_) => self
                 .lanes
                 .0
                 .iter()
+                .chain([&self.trap])
                 .flatten()
                 .try_for_each(|lane| sys::make_unreachable(lane.as_fd()))?,
         }
         Ok(())
     }
 
-    /// Making a socket unreachable refuses clients at once, but it would also stop a UDP app's
-    /// replies, and keep zso from relaying the clients that wait for an app to be ready.
-    fn barred(&self) -> Barred {
-        match self.sealed {
-            true if self.is_udp() => Barred::Everything,
-            true if self.settings.holds_clients_back() => Barred::NewConnections,
-            true | false => Barred::Nothing,
+    /// Who gets past the lanes' filter, if they have one.
+    fn admitted(&self) -> Option<&[IpNet]> {
+        match self.sealed && self.is_udp() {
+            true => Some(&[]),
+            false => self
+                .settings
+                .allow_from
+                .as_deref()
+                .filter(|_| !self.settings.handoff.zso_accepts()),
         }
     }
 
     pub(super) fn is_filtered(&self) -> bool {
-        self.settings.allow_from.is_some() || self.barred() != Barred::Nothing
-    }
-
-    fn filter_program(&self, exception: Option<SocketAddr>) -> Vec<libc::sock_filter> {
-        programs::filter(
-            self.settings.allow_from.as_deref(),
-            self.barred(),
-            exception,
-        )
+        self.admitted().is_some()
     }
 
     pub(super) fn filter(&self, exception: Option<SocketAddr>) -> io::Result<()> {
-        let program = self.filter_program(exception);
+        let program = programs::filter(self.admitted(), exception);
         self.lanes
             .0
             .iter()
@@ -293,7 +323,7 @@ impl Listener {
                 // before the lane can be picked.
                 if let Some(other) = &self.lanes[!lane] {
                     port.eldest = !lane;
-                    port.steer(other, self.front, self.share, None)?;
+                    port.steer(other, self.front, self.share, None, None)?;
                 }
             }
             Place::Unix(path) => self.lanes[lane] = Some(path.bind_again(lane)?),

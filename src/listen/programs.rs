@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use ipnet::IpNet;
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_MOD,
-    BPF_RET, BPF_W, SKF_AD_IFINDEX, SKF_AD_OFF, SKF_AD_RANDOM, SKF_NET_OFF, sock_filter,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD,
+    BPF_MOD, BPF_RET, BPF_W, SKF_AD_IFINDEX, SKF_AD_OFF, SKF_AD_RANDOM, SKF_NET_OFF, sock_filter,
 };
 
 use crate::protocol::Share;
@@ -15,9 +15,6 @@ use crate::sys::socket::instruction;
 const KEEP: u32 = u32::MAX;
 const DROP: u32 = 0;
 const LOOPBACK_INDEX: u32 = 1;
-const TCP_FLAGS: i32 = 13;
-const SYN: u32 = 0x02;
-const ACK: u32 = 0x10;
 
 /// That a field of the packet, masked, has a value.
 struct Test {
@@ -36,9 +33,13 @@ fn test(size: u32, offset: i32, value: u32) -> Test {
     }
 }
 
-/// Returns `result` if every test holds, and else goes on.
-fn rule(tests: &[Test], result: u32) -> Vec<sock_filter> {
-    let mut code = vec![instruction(BPF_RET | BPF_K, result)];
+fn give(result: u32) -> sock_filter {
+    instruction(BPF_RET | BPF_K, result)
+}
+
+/// Runs `then` if every test holds, and else skips it.
+fn rule(tests: &[Test], then: sock_filter) -> Vec<sock_filter> {
+    let mut code = vec![then];
     for test in tests.iter().rev() {
         let check = sock_filter {
             jf: code.len() as u8,
@@ -100,13 +101,37 @@ fn from_network(network: &IpNet) -> Vec<Test> {
         .collect()
 }
 
-/// Sends `share` of the clients to the member that is not `front`, and `exception` to its own.
-pub fn steering(
-    front: u32,
-    share: Share,
-    exception: Option<(SocketAddr, u32)>,
-) -> Vec<sock_filter> {
-    let mut code = exception.map_or(Vec::new(), |(source, member)| rule(&own(source), member));
+/// Where a group sends its new clients, by the members' numbers.
+pub struct Routes<'a> {
+    pub front: u32,
+    /// Of the clients, those that go to the other lane.
+    pub share: Share,
+    /// Who may reach a lane. All others go to `TRAP`.
+    pub allowed: Option<&'a [IpNet]>,
+    pub exception: Option<(SocketAddr, u32)>,
+}
+
+/// The member that joins a group after both its lanes.
+const TRAP: u32 = 2;
+
+pub fn steering(routes: Routes<'_>) -> Vec<sock_filter> {
+    let Routes {
+        front,
+        share,
+        allowed,
+        exception,
+    } = routes;
+    let mut code = exception.map_or(Vec::new(), |(source, member)| {
+        rule(&own(source), give(member))
+    });
+    if let Some(allowed) = allowed {
+        let mut checks = vec![give(TRAP)];
+        for network in allowed {
+            let skip_the_rest = instruction(BPF_JMP | BPF_JA, checks.len() as u32);
+            checks.splice(0..0, rule(&from_network(network), skip_the_rest));
+        }
+        code.extend(checks);
+    }
     if share != Share::NONE {
         code.extend([
             instruction(
@@ -118,45 +143,22 @@ pub fn steering(
                 jt: 1,
                 ..instruction(BPF_JMP | BPF_JGE | BPF_K, share.permille())
             },
-            instruction(BPF_RET | BPF_K, 1 - front),
+            give(1 - front),
         ]);
     }
-    code.extend(rule(&[], front));
+    code.push(give(front));
     code
 }
 
-/// Which packets a filter drops, whoever sent them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Barred {
-    Nothing,
-    /// Accepted connections inherit the filter, so it lets their packets through.
-    NewConnections,
-    Everything,
-}
-
-pub fn filter(
-    allowed: Option<&[IpNet]>,
-    barred: Barred,
-    exception: Option<SocketAddr>,
-) -> Vec<sock_filter> {
-    let mut code = exception.map_or(Vec::new(), |source| rule(&own(source), KEEP));
-    match barred {
-        Barred::Nothing => {}
-        Barred::NewConnections => code.extend(rule(
-            &[Test {
-                mask: SYN | ACK,
-                ..test(BPF_B, TCP_FLAGS, SYN)
-            }],
-            DROP,
-        )),
-        Barred::Everything => code.extend(rule(&[], DROP)),
-    }
+/// Drops the packets of all but `allowed` and `exception`.
+pub fn filter(allowed: Option<&[IpNet]>, exception: Option<SocketAddr>) -> Vec<sock_filter> {
+    let mut code = exception.map_or(Vec::new(), |source| rule(&own(source), give(KEEP)));
     code.extend(
         allowed
             .into_iter()
             .flatten()
-            .flat_map(|network| rule(&from_network(network), KEEP)),
+            .flat_map(|network| rule(&from_network(network), give(KEEP))),
     );
-    code.extend(rule(&[], if allowed.is_some() { DROP } else { KEEP }));
+    code.push(give(if allowed.is_some() { DROP } else { KEEP }));
     code
 }

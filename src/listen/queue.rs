@@ -4,6 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use nix::poll::PollFlags;
 use socket2::{Domain, Socket, Type};
@@ -16,6 +17,7 @@ use crate::sys::socket::{self as sys, inode};
 
 /// A connection to this machine is made inside the call, unless a firewall drops it.
 const DIAL_TIMEOUT_MS: u8 = 10;
+const CATCHES_PER_TURN: usize = 64;
 
 impl Listener {
     /// Read the arrival signals first.
@@ -92,7 +94,34 @@ impl Listener {
             ))
         };
         self.tallies[lane].remove();
-        Ok(client)
+        match client {
+            Some((client, Some(peer))) if !self.lets_in(&client, peer.ip()) => {
+                Err(io::ErrorKind::ConnectionAborted.into())
+            }
+            client => Ok(client),
+        }
+    }
+
+    /// A stranger can have joined the queue before the trap was set, or before a reload. zso's
+    /// own connections come from the address that they go to.
+    fn lets_in(&self, client: &Socket, peer: IpAddr) -> bool {
+        let is_own = || {
+            client.local_addr().is_ok_and(|own| {
+                own.as_socket()
+                    .is_some_and(|own| own.ip().to_canonical() == peer)
+            })
+        };
+        self.settings.allows(peer) || is_own()
+    }
+
+    /// Resets the connections in the trap. Returns whether there may be more.
+    pub fn empty_trap(&self) -> bool {
+        let caught =
+            std::iter::from_fn(|| self.trap.as_ref()?.accept().ok()).take(CATCHES_PER_TURN);
+        caught
+            .map(|(stranger, _)| stranger.set_linger(Some(Duration::ZERO)))
+            .count()
+            == CATCHES_PER_TURN
     }
 
     /// Connects to the lane, as a question of zso's that is not counted as a client.
@@ -136,7 +165,7 @@ impl Listener {
         )?;
         socket.set_tcp_nodelay(true)?;
         let (steered, filtered) = (
-            lane != self.front || self.share != Share::NONE,
+            lane != self.front || self.share != Share::NONE || self.trap.is_some(),
             self.is_filtered(),
         );
         let except = |source: Option<SocketAddr>| {

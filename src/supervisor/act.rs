@@ -169,6 +169,10 @@ impl Supervisor {
         } else {
             Interest::READABLE
         };
+        for trap in entry.listeners.iter().filter_map(Listener::trap) {
+            self.reactor
+                .rewatch(trap, Source::Trap(id), Interest::READABLE)?;
+        }
         for socket in entry
             .listeners
             .iter()
@@ -192,6 +196,17 @@ impl Supervisor {
                 Level::Error,
                 format!("cannot watch its sockets: {error}"),
             );
+        }
+    }
+
+    pub(super) fn on_trap(&mut self, id: AppId) {
+        let listeners = self
+            .apps
+            .get(id)
+            .into_iter()
+            .flat_map(|entry| &entry.listeners);
+        if listeners.filter(|listener| listener.empty_trap()).count() > 0 {
+            self.reactor.set_timer(Source::Trap(id), Instant::now());
         }
     }
 

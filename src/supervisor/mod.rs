@@ -187,6 +187,7 @@ impl Supervisor {
             Source::Job(index) => self.on_job(index),
             Source::Policy(id) => self.post(id, Event::Nudge),
             Source::Scales(id) => self.on_scales(id),
+            Source::Trap(id) => self.on_trap(id),
             Source::Lane(id, lane) => self.on_lane(id, lane),
             Source::Output(id, lane) => self.on_output(id, lane),
             Source::Calls(id, lane) => self.on_calls(id, lane),

@@ -29,6 +29,7 @@ pub enum Source {
     Policy(AppId),
     /// The next weighing of its processes.
     Scales(AppId),
+    Trap(AppId),
     Lane(AppId, Lane),
     Output(AppId, Lane),
     Calls(AppId, Lane),
@@ -51,6 +52,7 @@ impl From<Source> for Token {
             Source::Calls(app, lane) => (7, on(app, lane)),
             Source::Notify(app, lane) => (8, on(app, lane)),
             Source::Job(index) => (9, index),
+            Source::Trap(app) => (15, app),
             Source::Progress
             | Source::Retirement
             | Source::Fleet
@@ -78,6 +80,7 @@ impl From<Token> for Source {
             7 => Source::Calls(app, lane),
             8 => Source::Notify(app, lane),
             9 => Source::Job(index),
+            15 => Source::Trap(index),
             kind => unreachable!("no source is of kind {kind}"),
         }
     }

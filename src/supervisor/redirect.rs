@@ -121,11 +121,8 @@ impl Supervisor {
             .ok()?
             .as_socket()
             .map(|peer| peer.ip().to_canonical());
-        let allowed = other.app.settings.allow_from.as_ref();
-        if !allowed.is_none_or(|networks| {
-            networks
-                .iter()
-                .any(|network| peer.is_some_and(|peer| network.contains(&peer)))
+        if !peer.map_or(other.app.settings.allow_from.is_none(), |peer| {
+            other.app.settings.allows(peer)
         }) {
             return None;
         }

@@ -265,6 +265,7 @@ impl Supervisor {
                 .socket_owner
                 .resolve(identity.as_deref())
                 .map_err(bad)?;
+            config::verify_allow_from(&app).map_err(bad)?;
             let owner = Ownership {
                 uid,
                 gid,
@@ -353,6 +354,9 @@ impl Supervisor {
             self.each_listener(id, "apply the new settings", |listener, _| {
                 listener.configure(&settings, plan.owner)
             });
+            Lane::BOTH
+                .into_iter()
+                .for_each(|lane| self.attend_or_warn(id, lane));
             self.post(id, Event::Nudge);
         }
         if is_outdated {
@@ -479,6 +483,9 @@ impl Supervisor {
         self.each_listener(id, "apply the new settings", |listener, _| {
             listener.configure(&settings, owner)
         });
+        Lane::BOTH
+            .into_iter()
+            .for_each(|lane| self.attend_or_warn(id, lane));
         if let Some((history, policy)) = past {
             self.apps[id].history = history;
             self.apps[id].policy.inherit(&policy);

@@ -111,9 +111,15 @@ impl Facts {
             }
         }
 
-        // Those who send clients are told first.
+        // Those who send clients are told first. And the seal would keep zso from relaying the
+        // clients that are held back for an instance, so it waits for that.
+        let is_unattended = |lane| self.instances[lane].is_none() && sight.waiting(lane) > 0;
+        let will_relay = rules.holds_clients_back()
+            && self.will_serve(turn.now)
+            && Lane::BOTH.into_iter().any(is_unattended);
         if self.retiring.is_some()
             && !self.sealed
+            && !will_relay
             && !self.all().any(|instance| instance.owes_notice(rules))
         {
             self.sealed = true;

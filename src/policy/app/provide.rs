@@ -28,9 +28,9 @@ impl Facts {
                 .is_some_and(|i| !i.is_leaving())
         });
         let cooling = self.breaker.is_cooling(now);
-        let out_of_service = self.wish == Wish::Refuse || self.retiring > Some(Haste::Drain);
 
-        if out_of_service || staying.is_none() && (cooling || room == Some(Room::Denied)) {
+        if self.is_out_of_service() || staying.is_none() && (cooling || room == Some(Room::Denied))
+        {
             self.summoned = false;
             turn.actions
                 .extend(unattended.into_iter().map(|lane| Action::Refuse {
@@ -112,6 +112,15 @@ impl Facts {
                 rest_until: Some(now + REST),
             })
         });
+    }
+
+    fn is_out_of_service(&self) -> bool {
+        self.wish == Wish::Refuse || self.retiring > Some(Haste::Drain)
+    }
+
+    /// Whether a client that waits will get an instance.
+    pub(super) fn will_serve(&self, now: Instant) -> bool {
+        !self.is_out_of_service() && !self.breaker.is_cooling(now)
     }
 
     fn set_want(&mut self, want: Option<Want>) {
