@@ -129,6 +129,9 @@ enum Command {
         shell: completions::Shell,
     },
 
+    /// Print the JSON schema of zso.toml, for editors
+    Schema,
+
     /// Write the man pages to a directory
     Man {
         /// Such as ~/.local/share/man/man1
@@ -159,6 +162,7 @@ impl Cli {
             Command::Logs(arguments) => logs::execute(file, arguments),
             Command::Init(arguments) => init::execute(file, arguments),
             Command::Completions { shell } => completions::execute(shell),
+            Command::Schema => output::result(&crate::config::schema()),
             Command::Man { dir } => man::execute(&dir),
             Command::Check => check::execute(file),
             Command::Import(arguments) => import::execute(arguments),

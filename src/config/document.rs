@@ -1,100 +1,195 @@
-//! Reads zso.toml: its top level, `[defaults]` and each `[apps.NAME]`. The cost is linear
-//! in the file, and the first fault ends the load.
+//! Reads zso.toml: its top level, `[defaults]` and each `[apps.NAME]`, then the files that it
+//! includes. The cost is linear in the files, and the first fault ends the load.
 
+use std::collections::HashMap;
 use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::draft::{Draft, Fleet};
 use super::error::{Error, Fault, quoted};
-use super::file::{self, MEGABYTE};
+use super::include::{self, Files, Source};
 use super::keys::{KEYS, Key, Unset};
-use super::value::{self, Entry};
+use super::kind::About;
+use super::pattern::Pattern;
+use super::value::{self, Entry, Value};
 use super::{Config, name, spelling, tables};
 
-const MAX_SIZE: usize = 16 * MEGABYTE;
 const MAX_APPS: usize = 100_000;
 
-#[derive(Clone, Copy)]
-enum Section {
-    Apps,
-    Defaults,
-    Limits,
-    SelfPreservation,
+/// A key of the top level.
+pub(super) struct Section {
+    pub name: &'static str,
+    pub help: &'static str,
+    pub content: Content,
 }
 
-const SECTIONS: &[(&str, Section)] = &[
-    ("apps", Section::Apps),
-    ("defaults", Section::Defaults),
-    ("limits", Section::Limits),
-    ("selfPreservation", Section::SelfPreservation),
+pub(super) enum Content {
+    Apps,
+    Defaults,
+    Include,
+    /// A table about the supervisor as a whole, which only the main file may have.
+    Supervisor {
+        fields: fn() -> Vec<About>,
+        read: fn(&Value, &mut Config) -> Result<(), Fault>,
+    },
+}
+
+macro_rules! supervisor_table {
+    ($name:literal, $fields:expr, $field:ident, $help:literal) => {
+        Section {
+            name: $name,
+            help: $help,
+            content: Content::Supervisor {
+                fields: || tables::about($fields),
+                read: |value, config| {
+                    tables::read(value, concat!("[", $name, "]"), $fields, &mut config.$field)
+                },
+            },
+        }
+    };
+}
+
+pub(super) static SECTIONS: &[Section] = &[
+    Section {
+        name: "apps",
+        help: "The apps, each a table under its name.",
+        content: Content::Apps,
+    },
+    Section {
+        name: "defaults",
+        help: "Keys for the apps of this file and of those that it includes.",
+        content: Content::Defaults,
+    },
+    Section {
+        name: "include",
+        help: "Patterns of further files with apps, such as \"apps/*.toml\".",
+        content: Content::Include,
+    },
+    supervisor_table! { "limits", tables::LIMITS, limits,
+    "Limits on all apps together." },
+    supervisor_table! { "selfPreservation", tables::SELF_PRESERVATION, self_preservation,
+    "When failed health checks are not believed." },
 ];
 
 const APP_HINT: &str = "an app is a table such as [apps.web], with a command and a listen key";
 
 /// `path` is absolute. Relative paths in the file start at its folder.
 pub fn load(path: &Path) -> Result<Config, Error> {
-    let text = file::read_text(path, MAX_SIZE)?;
-    let base = path.parent().unwrap_or(path);
-    parse(&text, base).map_err(|fault| fault.in_file(path, text.as_bytes()))
-}
-
-pub(super) fn parse(text: &str, base: &Path) -> Result<Config, Fault> {
-    // The parser bounds nesting itself.
-    let root = DeTable::parse(text).map_err(|error| syntax_fault(&error, text))?;
-    let root = Spanned::new(root.span(), DeValue::Table(root.into_inner()));
-
-    let mut defaults = Draft::default();
-    let mut apps = Vec::new();
-    let (mut limits, mut self_preservation) = Default::default();
-    let sections = value::entries(&root)?;
-    for ((_, section), entry) in value::recognize(
-        sections,
-        "the top level",
-        SECTIONS,
-        |s| s.0,
-        explain_top_level,
-    )? {
-        match section {
-            Section::Defaults => read_defaults(entry, &mut defaults)?,
-            Section::Limits => tables::read(entry.value, "[limits]", tables::LIMITS, &mut limits)?,
-            Section::SelfPreservation => {
-                tables::read(
-                    entry.value,
-                    "[selfPreservation]",
-                    tables::SELF_PRESERVATION,
-                    &mut self_preservation,
-                )?;
-            }
-            Section::Apps => {
-                apps = value::entries(entry.value)
-                    .map_err(|fault| fault.about("apps").hint(APP_HINT))?;
-            }
-        }
-    }
-
-    if apps.is_empty() {
-        return Err(Fault::new("the file has no apps").hint(APP_HINT).at(0));
-    }
-    if let Some(excess) = apps.get(MAX_APPS) {
-        return Err(
-            Fault::new(format!("the file has more than {MAX_APPS} apps")).at(excess.offset),
-        );
-    }
-    let mut fleet = Fleet::default();
-    for app in apps {
-        read_app(app, defaults.clone(), base, &mut fleet).map_err(|fault| fault.at(app.offset))?;
+    let mut reader = Reader::default();
+    let main = reader.files.main(path)?;
+    reader.read(&main, Draft::default())?;
+    if let Some((name, fault)) = reader.fleet.bad_fallback() {
+        let (source, offset) = &reader.origins[name];
+        return Err(source.error(fault.at(*offset)));
     }
     Ok(Config {
-        limits,
-        self_preservation,
-        ..fleet.into_config()?
+        apps: reader.fleet.into_apps(),
+        ..reader.config
     })
 }
 
-fn read_defaults(table: Entry, defaults: &mut Draft) -> Result<(), Fault> {
+/// Tries the apps of a text that is in no file.
+pub(super) fn check(text: String) -> Result<(), Fault> {
+    let source = Rc::new(Source::of_text(text));
+    Reader::default()
+        .parse(&source, &mut Draft::default())
+        .map(drop)
+}
+
+#[derive(Default)]
+struct Reader {
+    files: Files,
+    fleet: Fleet,
+    /// The file and offset of each app's table.
+    origins: HashMap<Arc<str>, (Rc<Source>, usize)>,
+    /// All but the apps.
+    config: Config,
+}
+
+impl Reader {
+    /// The file's own apps come before those that it includes.
+    fn read(&mut self, source: &Rc<Source>, mut defaults: Draft) -> Result<(), Error> {
+        let patterns = self.parse(source, &mut defaults);
+        let patterns = patterns.map_err(|fault| source.error(fault))?;
+        let included = self.files.included(source, &patterns)?;
+        (included.iter()).try_for_each(|source| self.read(source, defaults.clone()))
+    }
+
+    /// Returns the patterns of the file's `include`.
+    fn parse(&mut self, source: &Rc<Source>, defaults: &mut Draft) -> Result<Vec<Pattern>, Fault> {
+        let Source { text, base, .. } = &**source;
+        // The parser bounds nesting itself.
+        let root = DeTable::parse(text).map_err(|error| syntax_fault(&error, text))?;
+        let root = Spanned::new(root.span(), DeValue::Table(root.into_inner()));
+
+        let (mut apps, mut patterns) = (Vec::new(), Vec::new());
+        let sections = value::entries(&root)?;
+        for (section, entry) in value::recognize(
+            sections,
+            "the top level",
+            SECTIONS,
+            |section| section.name,
+            explain_top_level,
+        )? {
+            match section.content {
+                Content::Apps => {
+                    apps = value::entries(entry.value)
+                        .map_err(|fault| fault.about("apps").hint(APP_HINT))?;
+                }
+                Content::Defaults => read_defaults(entry, base, defaults)?,
+                Content::Include => patterns = include::patterns(entry.value, base)?,
+                Content::Supervisor { .. } if source.is_included() => {
+                    let cause = format!("[{}] cannot be in an included file", section.name);
+                    let hint = "it concerns all apps, so move it to the main file";
+                    return Err(Fault::new(cause).hint(hint).at(entry.offset));
+                }
+                Content::Supervisor { read, .. } => read(entry.value, &mut self.config)?,
+            }
+        }
+
+        if apps.is_empty() && patterns.is_empty() && !source.is_included() {
+            return Err(Fault::new("the file has no apps").hint(APP_HINT).at(0));
+        }
+        if let Some(excess) = apps.get(MAX_APPS - self.origins.len()) {
+            let cause = format!("there are more than {MAX_APPS} apps");
+            return Err(Fault::new(cause).at(excess.offset));
+        }
+        for app in apps {
+            let read = self.read_app(app, defaults.clone(), source);
+            read.map_err(|fault| fault.at(app.offset))?;
+        }
+        Ok(patterns)
+    }
+
+    fn read_app(
+        &mut self,
+        table: Entry,
+        mut draft: Draft,
+        source: &Rc<Source>,
+    ) -> Result<(), Fault> {
+        name::check(table.key)?;
+        if let Some((first, offset)) = self.origins.get(table.key) {
+            let cause = format!("app \"{}\" is also in {}", table.key, first.place(*offset));
+            return Err(Fault::new(cause).hint("give one of them another name"));
+        }
+        let own = read_keys(table, &header(table.key), &mut draft)?;
+        let name = Arc::<str>::from(table.key);
+        self.fleet.add(name.clone(), draft, &own, &source.base)?;
+        self.origins.insert(name, (source.clone(), table.offset));
+        Ok(())
+    }
+}
+
+fn read_defaults(table: Entry, base: &Path, defaults: &mut Draft) -> Result<(), Fault> {
     let keys = read_keys(table, "[defaults]", defaults)?;
+    // The apps of an included file have another base.
+    if keys.iter().any(|(key, _)| key.name == "dir") {
+        defaults.settings.dir = base.join(&defaults.settings.dir);
+    }
     match keys.iter().find(|(key, _)| key.default == Unset::Required) {
         Some(&(key, offset)) => Err(Fault::new(format!(
             "\"{}\" cannot be in [defaults]",
@@ -106,12 +201,6 @@ fn read_defaults(table: Entry, defaults: &mut Draft) -> Result<(), Fault> {
     }
 }
 
-fn read_app(table: Entry, mut draft: Draft, base: &Path, fleet: &mut Fleet) -> Result<(), Fault> {
-    name::check(table.key)?;
-    let own = read_keys(table, &header(table.key), &mut draft)?;
-    fleet.add(table.key, draft, &own, base)
-}
-
 /// Applies the keys of `table` to `draft`, and returns them with their offsets.
 fn read_keys(
     table: Entry,
@@ -121,6 +210,9 @@ fn read_keys(
     let entries =
         value::entries(table.value).map_err(|fault| fault.about(header).hint(APP_HINT))?;
     let explain = |entry: Entry| {
+        if spelling::same(entry.key, "include") {
+            return Some("it belongs above the file's first table".to_owned());
+        }
         let whole = self::header(&format!("{}.{}", table.key, entry.key));
         looks_like_app(entry).then(|| format!("a name with a dot needs quotes: {whole}"))
     };

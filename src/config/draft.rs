@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Config;
 use super::app::{Address, App, Command, Listen};
 use super::claims::Claims;
 use super::error::Fault;
@@ -50,7 +49,7 @@ impl Fleet {
     /// `own` is the keys that the app set itself, with their offsets.
     pub fn add(
         &mut self,
-        name: &str,
+        name: Arc<str>,
         draft: Draft,
         own: &[(&Key, usize)],
         base: &Path,
@@ -80,7 +79,6 @@ impl Fleet {
         }
         self.count_env(&settings)?;
 
-        let name: Arc<str> = name.into();
         let listen = listen.into_iter().map(|(mut listen, offset)| {
             if let Address::Unix(path) = &mut listen.address {
                 *path = resolve(&settings.dir, path).into();
@@ -156,20 +154,18 @@ impl Fleet {
         .hint("move the variables of [defaults] to an envFile"))
     }
 
-    pub fn into_config(mut self) -> Result<Config, Fault> {
-        if let Some((index, cause)) = needs::bad_fallback(&self.apps) {
-            let fault = Fault::new(format!(
-                "bad fallback in app \"{}\": {cause}",
-                self.apps[index].name
-            ));
-            return Err(fault.at(self.fallback_offsets[index].unwrap_or(0)));
-        }
+    /// The app whose fallback leads nowhere, and the fault, with an offset in that app's file.
+    pub fn bad_fallback(&self) -> Option<(&str, Fault)> {
+        let (index, cause) = needs::bad_fallback(&self.apps)?;
+        let name = &*self.apps[index].name;
+        let fault = Fault::new(format!("bad fallback in app \"{name}\": {cause}"));
+        let offset = self.fallback_offsets[index];
+        Some((name, offset.into_iter().fold(fault, Fault::at)))
+    }
+
+    pub fn into_apps(mut self) -> Vec<App> {
         self.apps.shrink_to_fit();
-        Ok(Config {
-            apps: self.apps,
-            limits: Default::default(),
-            self_preservation: Default::default(),
-        })
+        self.apps
     }
 }
 

@@ -61,14 +61,7 @@ impl Fault {
     }
 
     pub fn in_file(self, path: &Path, content: &[u8]) -> Error {
-        let path = shortened(path).display();
-        let place = match self.offset {
-            Some(offset) => {
-                let breaks = content.iter().take(offset).filter(|&&byte| byte == b'\n');
-                format!("{path}:{}", breaks.count() + 1)
-            }
-            None => path.to_string(),
-        };
+        let place = place(path, content, self.offset);
         self.in_place(place)
     }
 
@@ -78,6 +71,17 @@ impl Fault {
             cause: self.cause,
             hint: self.hint,
         }
+    }
+}
+
+pub(super) fn place(path: &Path, content: &[u8], offset: Option<usize>) -> String {
+    let path = shortened(path).display();
+    match offset {
+        Some(offset) => {
+            let breaks = content.iter().take(offset).filter(|&&byte| byte == b'\n');
+            format!("{path}:{}", breaks.count() + 1)
+        }
+        None => path.to_string(),
     }
 }
 

@@ -1,8 +1,8 @@
 //! Reads a file that a user wrote. Never blocks on a FIFO or a device, and never holds
 //! more than the limit. The text comes back with no BOM and with LF line ends.
 
-use std::fs::File;
-use std::io::Read;
+use std::fs::{File, Metadata};
+use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -13,51 +13,75 @@ use super::error::{Error, Fault};
 pub(super) const MEGABYTE: usize = 1 << 20;
 
 pub fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
-    let bytes = read_file(path, limit)?;
-    match str::from_utf8(&bytes) {
-        Ok(text) => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
-        Err(error) => Err(Fault::new("the text is not UTF-8")
-            .hint("save the file as UTF-8")
-            .at(error.valid_up_to())
-            .in_file(path, &bytes)),
-    }
+    let file = Opened::new(path).map_err(|fault| fault.in_file(path, &[]))?;
+    file.text(path, limit)
 }
 
 /// For a file that is not text.
 pub fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
-    read_bytes(path, limit).map_err(|fault| fault.in_file(path, &[]))
+    let bytes = Opened::new(path).and_then(|file| file.bytes(limit));
+    bytes.map_err(|fault| fault.in_file(path, &[]))
 }
 
-fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>, Fault> {
-    let unreadable = |error| Fault::new(format!("cannot read the file: {error}"));
-    let too_large = || Fault::new(format!("the file is larger than {} MB", limit / MEGABYTE));
+/// A regular file, with the metadata of the very file that will be read.
+pub(super) struct Opened {
+    file: File,
+    pub metadata: Metadata,
+}
 
-    let file = File::options()
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-        .open(path)
-        .map_err(unreadable)?;
-    let metadata = file.metadata().map_err(unreadable)?;
-    if !metadata.is_file() {
-        return Err(Fault::new("not a regular file"));
-    }
-    if metadata.mode() & 0o002 != 0 && geteuid().is_root() {
-        return Err(Fault::new(
-            "the file is world-writable, so any user could run commands as root",
-        )
-        .hint("take that away with chmod o-w"));
-    }
-    if metadata.len() > limit as u64 {
-        return Err(too_large());
+impl Opened {
+    pub fn new(path: &Path) -> Result<Opened, Fault> {
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+            .open(path)
+            .map_err(unreadable)?;
+        let metadata = file.metadata().map_err(unreadable)?;
+        if !metadata.is_file() {
+            return Err(Fault::new("not a regular file"));
+        }
+        if metadata.mode() & 0o002 != 0 && geteuid().is_root() {
+            return Err(Fault::new(
+                "the file is world-writable, so any user could run commands as root",
+            )
+            .hint("take that away with chmod o-w"));
+        }
+        Ok(Opened { file, metadata })
     }
 
-    // The file may grow while it is read.
-    let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);
-    file.take(limit as u64 + 1)
-        .read_to_end(&mut bytes)
-        .map_err(unreadable)?;
-    if bytes.len() > limit {
-        return Err(too_large());
+    /// `path` is for messages.
+    pub fn text(self, path: &Path, limit: usize) -> Result<String, Error> {
+        let bytes = self
+            .bytes(limit)
+            .map_err(|fault| fault.in_file(path, &[]))?;
+        match str::from_utf8(&bytes) {
+            Ok(text) => Ok(text
+                .trim_start_matches('\u{feff}')
+                .replace("\r\n", "\n")
+                .replace('\r', "\n")),
+            Err(error) => Err(Fault::new("the text is not UTF-8")
+                .hint("save the file as UTF-8")
+                .at(error.valid_up_to())
+                .in_file(path, &bytes)),
+        }
     }
-    Ok(bytes)
+
+    fn bytes(self, limit: usize) -> Result<Vec<u8>, Fault> {
+        let too_large = || Fault::new(format!("the file is larger than {} MB", limit / MEGABYTE));
+        if self.metadata.len() > limit as u64 {
+            return Err(too_large());
+        }
+        // The file may grow while it is read.
+        let mut bytes = Vec::with_capacity(self.metadata.len() as usize + 1);
+        let mut file = self.file.take(limit as u64 + 1);
+        file.read_to_end(&mut bytes).map_err(unreadable)?;
+        if bytes.len() > limit {
+            return Err(too_large());
+        }
+        Ok(bytes)
+    }
+}
+
+pub(super) fn unreadable(error: io::Error) -> Fault {
+    Fault::new(format!("cannot read the file: {error}"))
 }

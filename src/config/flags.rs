@@ -62,11 +62,12 @@ pub fn from_flags(flags: &Flags, dir: &Path) -> Result<Config, Error> {
     // What can still be wrong is the addresses: two that clash, or none that suits a flag.
     let mut fleet = Fleet::default();
     fleet
-        .add(&name::of_folder(dir), draft, &own, dir)
+        .add(name::of_folder(dir).into(), draft, &own, dir)
         .map_err(|fault| fault.in_place("--listen"))?;
-    fleet
-        .into_config()
-        .map_err(|fault| fault.in_place("--listen"))
+    Ok(Config {
+        apps: fleet.into_apps(),
+        ..Config::default()
+    })
 }
 
 fn text(text: &str) -> Value<'_> {

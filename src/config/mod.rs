@@ -14,11 +14,14 @@ mod error;
 mod file;
 mod flags;
 mod import;
+mod include;
 mod keys;
 mod kind;
 mod listen;
 mod name;
 mod needs;
+mod pattern;
+mod schema;
 mod settings;
 mod shell;
 mod spelling;
@@ -36,6 +39,7 @@ pub use error::Error;
 pub use file::{read_file, read_text};
 pub use flags::{Flags, from_flags};
 pub use import::import;
+pub use schema::schema;
 pub use settings::{
     BreakerRules, Check, Fallback, Handoff, Health, Hook, Limits, Priority, Ready,
     SelfPreservation, Settings,
@@ -44,7 +48,7 @@ pub use spelling::nearest;
 pub use units::human;
 pub use verify::{verify, verify_allow_from};
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Config {
     /// In the order of the file.
     pub apps: Vec<App>,

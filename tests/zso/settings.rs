@@ -119,3 +119,12 @@ fn a_file_saved_on_windows_with_a_name_in_any_script_works() {
     assert_eq!(facts.env["ZSO_APP"], "Büro-网.1");
     project.wait_for_log("Büro-网.1", &["out hello"]);
 }
+
+#[test]
+fn a_comment_in_an_env_file_ends_at_any_kind_of_line_end() {
+    let (project, web) = declare("test-server", "envFile = '.env'");
+    project.write(".env", "# one\rA=1\r# two\r\nB=2\n");
+    project.start();
+    let env = web.get("/").facts().env;
+    assert_eq!([&env["A"], &env["B"]], ["1", "2"]);
+}

@@ -83,7 +83,7 @@ fn procfile(dir: &Path) -> Result<Option<Server>> {
     };
     let (mut web, mut others) = (None, Vec::new());
     let text = source::read(&dir.join(&file))?;
-    for (index, line) in text.split(['\n', '\r']).map(str::trim).enumerate() {
+    for (index, line) in text.lines().map(str::trim).enumerate() {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }

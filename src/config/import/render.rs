@@ -1,8 +1,6 @@
 //! Writes services as TOML, and has the loader read the result. Every text goes through the
 //! TOML library's quoting.
 
-use std::path::Path;
-
 use toml::{Table, Value};
 
 use super::service::{Handoff, Service, Socket};
@@ -12,7 +10,7 @@ use crate::config::error::Error;
 /// A complaint of the loader is laid at the line of the first service that causes it.
 pub fn checked(services: Vec<Service>) -> Result<String, Error> {
     let tables: Vec<String> = services.iter().map(table).collect();
-    let load = |count: usize| document::parse(&tables[..count].join("\n"), Path::new("/"));
+    let load = |count: usize| document::check(tables[..count].join("\n"));
     let Err(mut fault) = load(tables.len()) else {
         return Ok(tables.join("\n"));
     };
