@@ -22,6 +22,14 @@ fn import(site: &Site, line: &str, keys: &str) -> String {
     project.apps().remove(0).name
 }
 
+/// If the tests run as root, so does this site's zso.
+fn keeping_privileges(programs: &[&str]) -> Site {
+    let mut site = Site::needing(programs);
+    site.project = Project::keeping_privileges();
+    site.web = site.project.address();
+    site
+}
+
 fn user(project: &Project) -> String {
     let user = User::from_uid(Uid::from_raw(project.uid())).unwrap();
     user.expect("the tests' user has no name").name
@@ -84,31 +92,38 @@ fn git_daemon_serves_a_clone() {
 /// With the -i of sshd(8). SFTP needs no login shell, which the test's user may lack.
 #[test]
 fn sshd_serves_a_login() {
-    let site = Site::needing(&["sshd", "sftp"]);
+    let site = keeping_privileges(&["sshd", "sftp"]);
+    // As root sshd needs a folder in /run, and it takes the account of nobody for locked.
+    let account = match Uid::effective().is_root() {
+        true => "daemon".to_owned(),
+        false => user(&site.project),
+    };
     publish(&site.project);
     let keys = "for key in host client; do ssh-keygen -q -t ed25519 -N '' -f $key; done; \
                 echo \"server $(cat host.pub)\" > known_hosts";
-    site.project.shell(keys).succeeds();
+    site.project
+        .shell(&format!("{keys} && chown {account} host client.pub"))
+        .succeeds();
     let dir = site.project.dir().display().to_string();
     let settings = format!(
         "HostKey {dir}/host\nAuthorizedKeysFile {dir}/client.pub\nStrictModes no\n\
          AuthenticationMethods publickey\nSubsystem sftp internal-sftp\n"
     );
     site.project.write("sshd_config", settings);
-    let line = "stream tcp nowait @USER@ /usr/sbin/sshd sshd -i -f @DIR@/sshd_config";
-    let app = import(&site, line, "");
-    let client = "sftp -F none -P @PORT@ -i client -o BatchMode=yes -o HostKeyAlias=server \
-                  -o UserKnownHostsFile=known_hosts 127.0.0.1:$PWD/pub/data copy";
-    fetches(&site, &app, client);
+    let line = format!("stream tcp nowait {account} /usr/sbin/sshd sshd -i -f @DIR@/sshd_config");
+    let app = import(&site, &line, "");
+    let client = format!(
+        "sftp -F none -P @PORT@ -i client -o BatchMode=yes -o HostKeyAlias=server \
+                  -o UserKnownHostsFile=known_hosts {account}@127.0.0.1:$PWD/pub/data copy"
+    );
+    fetches(&site, &app, &client);
 }
 
 /// From README.security of tftpd-hpa. Also returns the app, and the client's command but for the
 /// file to write.
 fn tftpd() -> (Site, String, String) {
-    let mut site = Site::needing(&["in.tftpd", "tftp"]);
+    let mut site = keeping_privileges(&["in.tftpd", "tftp"]);
     let (options, keys, file) = if Uid::effective().is_root() {
-        site.project = Project::keeping_privileges();
-        site.web = site.project.address();
         ("-s", "", "data")
     } else {
         // Only root may chroot or set groups, and tftpd gives up if it cannot do the latter.

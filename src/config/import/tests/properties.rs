@@ -10,7 +10,7 @@ use super::{Etc, service};
 const INETD: &str = "127.0.0.1:\nssh stream tcp,sndbuf=1k nowait.9 root.root /sbin/tcpd sshd -i\n\
                      [::1],gate:tftp dgram udp6 wait root /sbin/tftpd tftpd\n";
 const XINETD: &str = "defaults\n{\nno_access = 10.0.{1,2} fd00::/64\numask = 022\n}\nservice ssh\n{\n\
-                      socket_type = stream\nwait = no\nserver = /a\nenv += A=b\nrlimit_as = 8M\n}\n";
+                      socket_type = stream\nwait = no\nserver = /sshd\nenv += A=b\nrlimit_as = 8M\n}\n";
 const ZERO: &str = "a = \"1\" # c\n/config/http/port = \"8${a}\"\n/config/b += [{\"c\": \"\\\"#\"}]\n\
                     @include \"${gone}\" {}\n/config/idleTimeout = 5\n";
 const RULES: &str = "sshd, .d: 10. [::1]/64 EXCEPT 10.1.0.0/255.255.0.0: allow\nALL: ALL: deny\n";
