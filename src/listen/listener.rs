@@ -16,6 +16,7 @@ use socket2::Socket;
 
 use super::inet::Port;
 use super::programs;
+use super::store::Custody;
 use super::tally::Tally;
 use super::unix::{Ownership, SocketPath};
 use crate::config::{Address, Settings};
@@ -36,6 +37,7 @@ pub struct Listener {
     /// Of the new clients, those that go to the other lane.
     pub(super) share: Share,
     pub(super) sealed: bool,
+    pub(super) custody: Option<Box<Custody>>,
 }
 
 pub(super) enum Place {
@@ -67,17 +69,7 @@ impl Listener {
                 (Place::Unix(Box::new(path)), lanes)
             }
         };
-        let (tallies, settings) = (PerLane::default(), settings.clone());
-        let mut listener = Listener {
-            place,
-            lanes,
-            trap: None,
-            tallies,
-            settings,
-            front: Lane::A,
-            share: Share::NONE,
-            sealed: false,
-        };
+        let mut listener = Listener::of(place, lanes, settings);
         for lane in listener.lanes.0.iter().flatten() {
             arm(lane)?;
             listener.listen(lane)?;
@@ -91,6 +83,24 @@ impl Listener {
         }
         listener.set_trap()?;
         Ok(listener)
+    }
+
+    pub(super) fn of(
+        place: Place,
+        lanes: PerLane<Option<Socket>>,
+        settings: &Arc<Settings>,
+    ) -> Listener {
+        Listener {
+            place,
+            lanes,
+            tallies: PerLane::default(),
+            settings: settings.clone(),
+            front: Lane::A,
+            share: Share::NONE,
+            sealed: false,
+            trap: None,
+            custody: None,
+        }
     }
 
     /// Takes on the settings of a reloaded file, or of another app.
@@ -151,7 +161,7 @@ impl Listener {
         Ok(())
     }
 
-    fn set_trap(&mut self) -> io::Result<()> {
+    pub(super) fn set_trap(&mut self) -> io::Result<()> {
         let is_needed = self.settings.allow_from.is_some() && self.settings.handoff.zso_accepts();
         // It must be out of the program before it closes.
         let trap = self.trap.take();
@@ -223,6 +233,9 @@ impl Listener {
     /// be shared.
     pub fn steer(&mut self, front: Lane, share: Share) -> io::Result<()> {
         let before = (self.front, self.share);
+        let (front, share) = self
+            .returned_lane()
+            .map_or((front, share), |lane| (lane, Share::NONE));
         (self.front, self.share) = (front, share);
         let steered = if self.lanes[front].is_none() {
             self.open(front)
@@ -259,6 +272,10 @@ impl Listener {
 
     /// Turns new clients away for good. Those that are queued can still be served.
     pub fn seal(&mut self) -> io::Result<()> {
+        self.reclaim();
+        if let Some(lane) = self.unit_lane() {
+            return self.give_back(lane);
+        }
         self.sealed = true;
         match &self.place {
             Place::Unix(path) => path.withdraw(),
@@ -355,7 +372,7 @@ impl Listener {
     }
 }
 
-fn arm(lane: &Socket) -> io::Result<()> {
+pub(super) fn arm(lane: &Socket) -> io::Result<()> {
     sys::route_signal(lane.as_fd(), arrival_signal())?;
-    sys::enable_signals(lane.as_fd())
+    sys::set_signals(lane.as_fd(), true)
 }

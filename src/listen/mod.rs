@@ -6,9 +6,11 @@ mod diag;
 mod folder;
 mod holder;
 mod inet;
+mod inherit;
 mod listener;
 mod programs;
 mod queue;
+mod store;
 mod tally;
 mod unix;
 
@@ -18,7 +20,9 @@ use std::rc::Rc;
 
 pub use diag::{Diag, Peer, Seen};
 pub use holder::holder;
+pub use inherit::{Heritage, key, remove_paths};
 pub use listener::Listener;
+pub use store::{Change, Store};
 pub use unix::Ownership;
 
 use crate::config::{Address, Config};

@@ -5,9 +5,9 @@
 //! lane's own file or a dead socket is ever removed.
 
 use std::ffi::{OsStr, OsString};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -18,6 +18,7 @@ use nix::unistd::{Gid, Uid, UnlinkatFlags, fchownat, geteuid, linkat, unlinkat};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::folder::open_distrusting;
+use super::store::stable_key;
 use crate::protocol::{Lane, PerLane};
 use crate::sys::socket::short_path;
 
@@ -40,6 +41,10 @@ pub struct SocketPath {
     /// `path` is known to lead to `dir`.
     settled: bool,
     inodes: PerLane<Option<libc::ino_t>>,
+    /// The files are left for the next zso.
+    pub stays: bool,
+    /// The path and its permissions are a socket unit's.
+    of_unit: bool,
 }
 
 impl SocketPath {
@@ -69,6 +74,8 @@ impl SocketPath {
             owner,
             settled,
             inodes: PerLane::default(),
+            stays: false,
+            of_unit: false,
         })
     }
 
@@ -93,6 +100,12 @@ impl SocketPath {
     fn bind_at_path(&mut self, lane: Lane) -> io::Result<Socket> {
         let socket = self.bind(&self.address()?)?;
         self.inodes[lane] = Some(self.grant(&self.dir, self.name(), None)?);
+        self.keep_spare(lane)?;
+        Ok(socket)
+    }
+
+    /// Links the file at the path as the lane's spare.
+    fn keep_spare(&mut self, lane: Lane) -> io::Result<()> {
         let spare = self.spare(Some(lane));
         let keep = |spare_dir: &OwnedFd| {
             let _ = unlinkat(spare_dir, &*spare, UnlinkatFlags::NoRemoveDir);
@@ -111,7 +124,67 @@ impl SocketPath {
             }
             result => result?,
         }
-        Ok(socket)
+        Ok(())
+    }
+
+    /// Takes on inherited lanes, and makes any that is missing. `inodes` are those of the
+    /// stored lanes' files; with `of_unit`, lane A is a socket unit's, which has set who may
+    /// connect. Returns the lane that the path names.
+    pub fn resume(
+        &mut self,
+        lanes: &mut PerLane<Option<Socket>>,
+        inodes: PerLane<Option<u32>>,
+        of_unit: bool,
+    ) -> io::Result<Lane> {
+        (self.stays, self.of_unit) = (true, of_unit);
+        let spare = |path: &SocketPath, dir: &OwnedFd, lane| {
+            fstatat(dir, &*path.spare(Some(lane)), AtFlags::AT_SYMLINK_NOFOLLOW)
+                .ok()
+                .filter(is_socket)
+        };
+        let mut spares = Lane::BOTH.map(|lane| spare(self, &self.spare_dir, lane));
+        if spares.iter().all(Option::is_none) {
+            spares = Lane::BOTH.map(|lane| spare(self, &self.dir, lane));
+            if spares.iter().any(Option::is_some) {
+                self.spare_dir = Rc::clone(&self.dir);
+            }
+        }
+        let at_path = self.stat().filter(is_socket);
+        let is_at_path =
+            |lane| at_path.is_some_and(|stat| inodes[lane] == Some(stat.st_ino as u32));
+        for (lane, spare) in Lane::BOTH.into_iter().zip(spares) {
+            let is_units = of_unit && lane == Lane::A;
+            let file = if is_at_path(lane) || is_units && at_path.is_some() && !is_at_path(Lane::B)
+            {
+                self.keep_spare(lane)?;
+                at_path
+            } else {
+                spare.filter(|stat| is_units || inodes[lane] == Some(stat.st_ino as u32))
+            };
+            self.inodes[lane] = file.map(|stat| stat.st_ino);
+            if is_units {
+                let file = file.ok_or_else(|| {
+                    io::Error::other("the socket unit's file is gone; restart that unit")
+                })?;
+                self.mode = file.st_mode & 0o777;
+                (self.owner.uid, self.owner.gid) =
+                    (Some(file.st_uid.into()), Some(file.st_gid.into()));
+            }
+        }
+        for lane in Lane::BOTH {
+            if self.inodes[lane].is_none() {
+                lanes[lane] = Some(self.bind_again(lane)?);
+            }
+        }
+        self.grant_lanes()?;
+        Ok(Lane::BOTH
+            .into_iter()
+            .find(|&lane| is_at_path(lane))
+            .unwrap_or(Lane::A))
+    }
+
+    pub fn inode(&self, lane: Lane) -> Option<libc::ino_t> {
+        self.inodes[lane]
     }
 
     /// A new listener for a lane that an app has shut down, which cannot be undone.
@@ -132,7 +205,13 @@ impl SocketPath {
     }
 
     pub fn set_access(&mut self, mode: u32, owner: Ownership) -> io::Result<()> {
-        (self.mode, self.owner) = (mode, owner);
+        if !self.of_unit {
+            (self.mode, self.owner) = (mode, owner);
+        }
+        self.grant_lanes()
+    }
+
+    fn grant_lanes(&self) -> io::Result<()> {
         let grant = |lane| {
             self.grant(&self.spare_dir, &self.spare(Some(lane)), self.inodes[lane])
                 .map(drop)
@@ -199,7 +278,7 @@ impl SocketPath {
 
     /// Removes the path, so that no new client can come.
     pub fn withdraw(&self) {
-        if self.stat().is_some_and(|stat| self.is_lane(&stat)) {
+        if !self.of_unit && self.stat().is_some_and(|stat| self.is_lane(&stat)) {
             let _ = self.unlink();
         }
     }
@@ -283,15 +362,18 @@ impl SocketPath {
 
     /// The name of a lane's spare link, or of the link that is about to be renamed.
     fn spare(&self, lane: Option<Lane>) -> OsString {
-        let mut hasher = DefaultHasher::new();
-        (&self.path, lane).hash(&mut hasher);
-        format!(".zso-{:016x}", hasher.finish()).into()
+        let role = [lane.map_or(2, |lane| lane as u8)];
+        format!(
+            ".zso-{:016x}",
+            stable_key(&[self.path.as_os_str().as_bytes(), &role])
+        )
+        .into()
     }
 }
 
 impl Drop for SocketPath {
     fn drop(&mut self) {
-        if self.inodes != PerLane::default() {
+        if self.inodes != PerLane::default() && !self.stays {
             self.withdraw();
             self.remove_spares(&self.spare_dir);
         }

@@ -161,6 +161,7 @@ impl Supervisor {
     /// Watches a lane for clients unless an app is accepting on it, and then only for
     /// `shutdown`, so that a running app's connections do not wake zso one by one.
     pub(super) fn attend(&mut self, id: AppId, lane: Lane) -> io::Result<()> {
+        self.deposit(id);
         let entry = &self.apps[id];
         let is_taken = entry.runs[lane].as_ref().is_some_and(|run| !run.frozen)
             && !entry.app.settings.handoff.zso_accepts();

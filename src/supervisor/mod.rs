@@ -13,6 +13,7 @@ mod findings;
 mod handoff;
 mod jobs;
 mod look;
+mod notifier;
 mod orders;
 mod output;
 mod reactor;
@@ -21,6 +22,7 @@ mod reload;
 mod retirement;
 mod rulings;
 mod status;
+mod systemd;
 mod tell;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -32,7 +34,7 @@ use std::time::Instant;
 use anyhow::Context;
 use mio::Interest;
 use nix::fcntl::{FcntlArg, fcntl};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 use signal_hook_mio::v1_0::Signals;
 use slab::Slab;
 
@@ -45,8 +47,9 @@ use self::orders::Waiter;
 use self::reactor::{AppId, Reactor, Source};
 use self::reload::{Rejection, Transition};
 use self::retirement::Retirement;
+use self::systemd::Systemd;
 use crate::config::Config;
-use crate::listen::Diag;
+use crate::listen::{Diag, Heritage};
 use crate::policy::{Event, Fleet, Haste};
 use crate::process::{Family, Tag};
 use crate::protocol::Lane;
@@ -94,6 +97,8 @@ pub struct Supervisor {
     /// zso was started from a terminal.
     has_terminal: bool,
     retiring: Option<Retirement>,
+    heritage: Heritage,
+    systemd: Option<Systemd>,
 }
 
 fn has_terminal() -> bool {
@@ -103,9 +108,10 @@ fn has_terminal() -> bool {
 impl Supervisor {
     /// Binds every socket. Call it before any thread is started.
     pub fn new(config: Config, folder: Folder, logs: Logs, tag: u32) -> anyhow::Result<Supervisor> {
+        let heritage = Heritage::take();
         let family = Family::new(tag)?;
         let reactor = Reactor::new()?;
-        let mut signals = Signals::new([SIGCHLD, SIGTERM, SIGINT, SIGHUP])?;
+        let mut signals = Signals::new([SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR2])?;
         reactor
             .registry()
             .register(&mut signals, Source::Signals.into(), Interest::READABLE)?;
@@ -139,6 +145,8 @@ impl Supervisor {
             next_lookup: Instant::now(),
             has_terminal: has_terminal(),
             retiring: None,
+            systemd: logs.is_foreground().then(Systemd::connect).flatten(),
+            heritage,
             reactor,
             signals,
             family,
@@ -147,6 +155,7 @@ impl Supervisor {
             state_dir,
             logs,
         };
+        supervisor.review_heritage(&config.apps);
         supervisor
             .apply(config)
             .map_err(|rejection| match rejection {
@@ -161,16 +170,22 @@ impl Supervisor {
     pub fn run(mut self) -> anyhow::Result<()> {
         self.announce();
         self.settle_events();
-        let mut sources = Vec::new();
+        self.notify_ready();
+        let (mut sources, mut eventful) = (Vec::new(), true);
         while !self.has_retired() {
+            self.tend_systemd(eventful);
             self.reactor
                 .wait(&mut sources)
                 .context("cannot wait for events")?;
+            eventful = sources.iter().any(|&source| source != Source::Systemd);
             for source in sources.drain(..) {
                 self.dispatch(source);
                 self.settle_events();
             }
         }
+        self.systemd
+            .iter_mut()
+            .for_each(|systemd| systemd.notifier.settle());
         Ok(())
     }
 
@@ -181,8 +196,8 @@ impl Supervisor {
             Source::Control => self.on_control(),
             Source::Caller(index) => self.on_caller(index),
             Source::Progress => self.on_progress(),
-            // Both are looked at after every turn.
-            Source::Retirement | Source::Fleet => {}
+            // They are looked at after every turn.
+            Source::Retirement | Source::Fleet | Source::Systemd => {}
             Source::Client(index) => self.on_client(index),
             Source::Job(index) => self.on_job(index),
             Source::Policy(id) => self.post(id, Event::Nudge),
@@ -201,6 +216,7 @@ impl Supervisor {
                 SIGCHLD => self.reap(),
                 SIGHUP if self.has_terminal && !has_terminal() => self.retire(Haste::Drain),
                 SIGHUP => self.reload(),
+                SIGUSR2 => self.retire_for_restart(),
                 _ if self.retiring.is_some() => self.retire(Haste::Abort),
                 _ => self.retire(Haste::Drain),
             }

@@ -23,6 +23,7 @@ pub enum Source {
     Progress,
     Retirement,
     Fleet,
+    Systemd,
     Caller(usize),
     Client(usize),
     Job(usize),
@@ -56,6 +57,7 @@ impl From<Source> for Token {
             Source::Progress
             | Source::Retirement
             | Source::Fleet
+            | Source::Systemd
             | Source::Policy(_)
             | Source::Scales(_) => {
                 unreachable!("{source:?} is a timer")

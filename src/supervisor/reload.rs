@@ -102,14 +102,16 @@ impl Supervisor {
         self.transition.ghosts.contains_key(&id)
     }
 
-    /// Whether the socket stays open for another app when its own retires.
+    /// Whether the socket stays open for another app, or another zso, when its own retires.
     pub(super) fn is_kept(&self, id: AppId, index: usize) -> bool {
         self.transition.kept.contains(&(id, index))
+            || self.stays_open(&self.apps[id].listeners[index])
     }
 
     /// Whether the lane's clients are for the socket's next owner.
     pub(super) fn is_left_queued(&self, id: AppId, lane: Lane, index: usize) -> bool {
-        self.is_kept(id, index) && self.apps[id].runs[lane].is_none()
+        let is_returned = self.apps[id].listeners[index].returned_lane() == Some(lane);
+        (is_returned || self.is_kept(id, index)) && self.apps[id].runs[lane].is_none()
     }
 
     /// Reloads now, or when the last reload is complete. Callers in `Stage::Reload` get the answer.
@@ -123,6 +125,7 @@ impl Supervisor {
                 *begun = true;
             }
         }
+        self.notify_reloading();
         let config = match self.folder.source().as_file() {
             _ if self.retiring.is_some() => Err(Rejection::Failed(anyhow!("zso is stopping"))),
             None => Err(Rejection::Failed(anyhow!(
@@ -141,6 +144,7 @@ impl Supervisor {
                 self.answer_reload(&[Reply::Refused(format!("{error:#}"))]);
             }
         }
+        self.notify_ready();
         trim_heap();
     }
 
@@ -271,22 +275,20 @@ impl Supervisor {
                 gid,
                 distrust: identity.is_some(),
             };
-            let slot = |(listen, found): (&config::Listen, Option<Held>)| match found {
+            let slot = |(index, found): (usize, Option<Held>)| match found {
                 Some(held) => Ok(Slot::Kept(held)),
                 None => {
-                    let port = listen.address.port().filter(|&port| port != 0);
+                    let port = app.listen[index].address.port().filter(|&port| port != 0);
                     let beside = port.and_then(|_| closing.get(&port)).into_iter().flatten();
                     let beside: Vec<&Listener> = beside
                         .map(|&(id, index)| &self.apps[id].listeners[index])
                         .collect();
-                    self.bind(&app, &listen.address, owner, &beside)
-                        .map(Slot::Fresh)
+                    self.bind(&app, index, owner, &beside).map(Slot::Fresh)
                 }
             };
-            let slots = app
-                .listen
-                .iter()
-                .zip(found)
+            let slots = found
+                .into_iter()
+                .enumerate()
                 .map(slot)
                 .collect::<Result<_, _>>()
                 .map_err(Rejection::Failed)?;
@@ -310,11 +312,17 @@ impl Supervisor {
     fn bind(
         &self,
         app: &App,
-        address: &Address,
+        index: usize,
         owner: Ownership,
         beside: &[&Listener],
     ) -> anyhow::Result<Listener> {
-        Listener::bind(address, &app.settings, owner, &self.state_dir, beside).map_err(|error| {
+        let address = &app.listen[index].address;
+        let inherited = self
+            .heritage
+            .resume(app, index, owner, &self.state_dir, self.store(), &self.diag)
+            .transpose();
+        let bind = || Listener::bind(address, &app.settings, owner, &self.state_dir, beside);
+        inherited.unwrap_or_else(bind).map_err(|error| {
             let cause = match error.raw_os_error().map(Errno::from_raw) {
                 Some(Errno::EADDRINUSE) => match holder(address, &self.diag) {
                     Some(holder) => format!("address in use by {holder}"),
@@ -371,6 +379,7 @@ impl Supervisor {
                 .for_each(|history| history.trouble = None);
             self.post(id, Event::Order(Order::Restart));
         }
+        self.deposit(id);
         self.schedule_weighing(id);
     }
 

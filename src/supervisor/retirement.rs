@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Supervisor;
 use super::reactor::Source;
+use crate::listen::Listener;
 use crate::policy::{Event, Haste};
 
 /// How long a stop waits for handshakes that began before it.
@@ -18,6 +19,10 @@ pub struct Retirement {
     apps_gone: Option<Instant>,
     /// Nothing was left to do at the end of the last turn.
     settled: bool,
+    /// It began for a restart, so the sockets that outlive zso were not sealed.
+    began_for_restart: bool,
+    /// No stop has been asked for since.
+    is_for_restart: bool,
 }
 
 impl Supervisor {
@@ -28,15 +33,67 @@ impl Supervisor {
                 haste,
                 apps_gone: None,
                 settled: false,
+                began_for_restart: false,
+                is_for_restart: false,
             }
         });
         retirement.haste = retirement.haste.max(haste);
+        retirement.is_for_restart = false;
+        self.notify_stopping();
         self.cancel_starts(None, "zso is stopping");
         self.events
             .extend(self.apps.iter().map(|(id, _)| (id, Event::Retire(haste))));
         if haste == Haste::Abort {
             self.kill_jobs_where(|job| !job.is_stop());
         }
+    }
+
+    /// Instances drain, and new clients queue for the next zso wherever the sockets outlive this one.
+    pub(super) fn retire_for_restart(&mut self) {
+        if self.retiring.is_none() {
+            self.retire(Haste::Drain);
+            for retirement in self.retiring.iter_mut() {
+                (retirement.began_for_restart, retirement.is_for_restart) = (true, true);
+            }
+        }
+    }
+
+    /// Whether the socket goes on queueing new clients while the instances drain. A socket
+    /// unit's always does: it cannot be sealed, and an instance may be on its lane.
+    pub(super) fn stays_open(&self, listener: &Listener) -> bool {
+        self.retiring.as_ref().is_some_and(|retirement| {
+            retirement.began_for_restart && listener.outlives_zso()
+                || listener.unit_lane().is_some() && !listener.is_closing()
+        })
+    }
+
+    /// Seals what has stayed open although no restart is to come, so that its queue is served.
+    /// Returns whether there was any.
+    fn seal_the_rest(&mut self) -> bool {
+        let is_for_restart = self
+            .retiring
+            .as_ref()
+            .is_some_and(|retirement| retirement.is_for_restart);
+        let is_due = |listener: &Listener| {
+            !(listener.is_closing() || is_for_restart && listener.outlives_zso())
+        };
+        let ids: Vec<_> = self
+            .apps
+            .iter()
+            .filter(|(_, entry)| entry.listeners.iter().any(is_due))
+            .map(|(id, _)| id)
+            .collect();
+        for &id in &ids {
+            self.each_listener(id, "turn new clients away", |listener, _| {
+                if is_due(listener) {
+                    listener.seal()
+                } else {
+                    Ok(())
+                }
+            });
+            self.post(id, Event::Nudge);
+        }
+        !ids.is_empty()
     }
 
     /// A client can still complete its handshake after the seal, so the end comes only after a
@@ -55,6 +112,15 @@ impl Supervisor {
         {
             return false;
         }
+        if self.seal_the_rest() {
+            self.settle_events();
+            self.reactor
+                .set_timer_in(Source::Retirement, Duration::ZERO);
+            return false;
+        }
+        let Some(retirement) = &mut self.retiring else {
+            return false;
+        };
         let waited = retirement
             .apps_gone
             .get_or_insert_with(Instant::now)
@@ -69,6 +135,7 @@ impl Supervisor {
             .apps
             .iter()
             .flat_map(|(_, entry)| &entry.listeners)
+            .filter(|listener| listener.is_closing())
             .filter_map(|listener| listener.address().port());
         let is_shaking = waited < LAST_HANDSHAKES && own.any(|port| ports.contains(&port));
         retirement.settled = !is_shaking && !is_replying;

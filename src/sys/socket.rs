@@ -56,11 +56,11 @@ pub fn route_signal(socket: BorrowedFd<'_>, signal: c_int) -> io::Result<()> {
     Ok(())
 }
 
-/// Turns `O_ASYNC` on. Unlike `F_SETFL`, this cannot undo a change that an app makes to the
+/// Sets or clears `O_ASYNC`. Unlike `F_SETFL`, this cannot undo a change that an app makes to the
 /// other flags at the same moment.
-pub fn enable_signals(socket: BorrowedFd<'_>) -> io::Result<()> {
+pub fn set_signals(socket: BorrowedFd<'_>, on: bool) -> io::Result<()> {
     // SAFETY: the request reads one integer.
-    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::FIOASYNC, &(1 as c_int)) })?;
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::FIOASYNC, &c_int::from(on)) })?;
     Ok(())
 }
 

@@ -39,10 +39,13 @@ impl Sink for Console {
                 write_all(io::stderr().as_fd(), &note);
             }
             match chunk.origin {
-                Origin::App(_) if self.stdout_is_journal => write_all(
-                    io::stdout().as_fd(),
-                    &journal::entries_of_log(Level::Info, &chunk.lines),
-                ),
+                Origin::App(_) if self.stdout_is_journal => {
+                    let entries = journal::entries(
+                        Level::Info,
+                        String::from_utf8_lossy(&chunk.lines).lines(),
+                    );
+                    write_all(io::stdout().as_fd(), entries.as_bytes());
+                }
                 Origin::App(_) => write_all(io::stdout().as_fd(), &self.stdout.show(&chunk.lines)),
                 Origin::Supervisor => write_all(io::stderr().as_fd(), &chunk.lines),
             }

@@ -126,6 +126,10 @@ impl Logs {
         }
     }
 
+    pub fn is_foreground(&self) -> bool {
+        self.console.is_some()
+    }
+
     /// Whether output comes faster than the disk takes it. Lines are dropped if that goes on.
     pub fn is_behind(&self) -> bool {
         self.files.weight() > FILE_QUEUE_HIGH_WATER
