@@ -19,7 +19,11 @@ pub struct Running {
 
 impl Running {
     pub fn spawn(command: &mut Command) -> Running {
-        let mut running = Running::unread(command);
+        Running::with_input(command, Stdio::null())
+    }
+
+    pub fn with_input(command: &mut Command, input: impl Into<Stdio>) -> Running {
+        let mut running = Running::start(command, input.into());
         running.stdout = Capture::of(running.child.stdout.take().unwrap());
         running.stderr = Capture::of(running.child.stderr.take().unwrap());
         running
@@ -27,10 +31,14 @@ impl Running {
 
     /// Its output goes to pipes that stay open and that nobody reads.
     pub fn unread(command: &mut Command) -> Running {
+        Running::start(command, Stdio::null())
+    }
+
+    fn start(command: &mut Command, input: Stdio) -> Running {
         let words: Vec<_> = command.get_args().collect();
         let line = format!("{:?} {words:?}", command.get_program());
         let child = command
-            .stdin(Stdio::null())
+            .stdin(input)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()

@@ -13,4 +13,6 @@ mod floods;
 mod imported;
 mod init;
 mod lifecycle;
+mod manager;
 mod site;
+mod systemd;
