@@ -236,7 +236,10 @@ fn restart_finishes_the_request_in_flight_and_leaves_new_clients_to_the_next_zso
 
 #[test]
 fn restart_loses_no_client_where_zso_accepts() {
-    let (project, web) = declare("echo $PPID", "handoff = 'connection'");
+    let (project, web) = declare(
+        "echo $PPID",
+        "handoff = 'connection'\nallowFrom = ['127.0.0.1']",
+    );
     let systemd = start(&project);
     let flood = Load::steady(4).of(move || {
         let zso = io::read_to_string(web.try_connect()?.socket)?;
