@@ -34,6 +34,11 @@ impl Arrivals {
         })
     }
 
+    /// Has the app's tallies read, which may hold clients that came before it had the sockets.
+    pub fn review(&mut self, id: AppId) {
+        self.unreported.push(id);
+    }
+
     /// Returns whether this is the first listener with its number.
     pub fn route(&mut self, socket: BorrowedFd<'_>, id: AppId) -> bool {
         let fd = socket.as_raw_fd() as usize;

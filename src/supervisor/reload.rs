@@ -415,6 +415,7 @@ impl Supervisor {
         Lane::BOTH
             .into_iter()
             .for_each(|lane| self.attend_or_warn(id, lane));
+        self.arrivals.review(id);
         if keeps_awake {
             self.post(id, Event::Nudge);
         }
