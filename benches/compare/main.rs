@@ -6,6 +6,8 @@ mod client;
 mod figure;
 mod gauge;
 mod lab;
+#[path = "../../tests/servers/manager.rs"]
+pub mod manager;
 mod peers;
 mod plot;
 mod report;

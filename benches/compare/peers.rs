@@ -13,6 +13,8 @@ use nix::unistd::geteuid;
 
 use crate::client::{Call, Reuse};
 use crate::lab::{Lab, PATH};
+use crate::manager::Manager;
+use crate::rig::Project;
 use crate::tool::{Shape, Tool, command_in};
 
 /// What the server gets. Either way it answers one client and exits.
@@ -118,4 +120,41 @@ fn activator(lab: &Lab, ports: &Range<u16>) -> Result<Command> {
     command.arg(format!("--listen=127.0.0.1:{}", ports.start));
     command.env("SYSTEMD_LOG_LEVEL", "warning");
     Ok(command)
+}
+
+/// A socket unit and a service for each port. Its time to listen starts when the manager is up.
+pub fn systemd(lab: &Lab, ports: Range<u16>, gives: Gives) -> Result<Option<Tool>> {
+    if !lab.privileged {
+        return Ok(None);
+    }
+    // The manager borrows it. Its folder goes with the row's.
+    let project: &Project = Box::leak(Box::new(Project::keeping_privileges()));
+    let manager = Manager::boot(project, "user/zso.service");
+    let (accept, template, run) = match gives {
+        Gives::Listener => ("", "", "fds once"),
+        Gives::Connection => (
+            "Accept=yes\nMaxConnections=10000\n",
+            "@",
+            "connection\nStandardInput=socket",
+        ),
+    };
+    let unit = "[Unit]\nDefaultDependencies=no\nStartLimitIntervalSec=0\n";
+    let server = lab.server.display();
+    let mut target = unit.to_owned();
+    for port in ports.clone() {
+        let socket = format!("ListenStream=127.0.0.1:{port}\nTriggerLimitIntervalSec=0\n{accept}");
+        project.write(
+            format!("../units/app{port}.socket"),
+            format!("{unit}[Socket]\n{socket}PollLimitIntervalSec=0\n"),
+        );
+        project.write(
+            format!("../units/app{port}{template}.service"),
+            format!("{unit}[Service]\nExecStart=-\"{server}\" {run}\n"),
+        );
+        target += &format!("Requires=app{port}.socket\nAfter=app{port}.socket\n");
+    }
+    manager.add("apps.target", &target);
+    let mut command = project.command("systemctl --user start apps.target");
+    command.env("XDG_RUNTIME_DIR", project.root().join("run/user"));
+    Tool::start(lab, "systemd", ports, &mut command, Shape::Managed(manager)).map(Some)
 }

@@ -18,6 +18,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::figure::Findings;
 use crate::lab::{Lab, PATH, output};
+use crate::manager;
+use crate::rig::Project;
 use crate::rows::Row;
 
 const ROW_LIMIT: Duration = Duration::from_secs(240);
@@ -37,6 +39,14 @@ impl Sandbox {
         // Pages of a new binary that are not yet on disk would count as its process's dirty memory.
         File::open(&zso)?.sync_all()?;
         let server = build_server()?;
+        if geteuid().is_root() {
+            // The first project builds the tests' server, which no row should have to wait for.
+            drop(Project::keeping_privileges());
+        } else {
+            eprintln!(
+                "warning: systemd's manager is left out, since only root can give it a cgroup"
+            );
+        }
         let interrupted = Arc::default();
         for signal in [SIGHUP, SIGINT, SIGTERM] {
             signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
@@ -84,6 +94,9 @@ impl Sandbox {
             if self.interrupted() || start.elapsed() > ROW_LIMIT {
                 child.kill()?;
                 child.wait()?;
+                for entry in lab.folder.read_dir()? {
+                    manager::remove_leftovers(&entry?.path());
+                }
                 bail!("{} was ended after {:.0?}", row.name(), start.elapsed());
             }
             thread::sleep(Duration::from_millis(200));

@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 
 use crate::gauge;
 use crate::lab::{Lab, PATH, milliseconds_since, wait_until};
+use crate::manager::Manager;
 use crate::rig::processes;
 
 pub struct Tool {
@@ -25,6 +26,8 @@ pub struct Tool {
     household: Vec<u32>,
     home: PathBuf,
     child: Child,
+    /// Stops its own processes when dropped.
+    manager: Option<Manager<'static>>,
 }
 
 /// Where a tool's own processes are, once it listens.
@@ -32,6 +35,8 @@ pub enum Shape {
     Foreground,
     /// The command exits and leaves them behind.
     Daemon,
+    /// The command is an order to this systemd.
+    Managed(Manager<'static>),
 }
 
 /// A command whose processes can be told from those of other tools.
@@ -66,6 +71,7 @@ impl Tool {
             milliseconds_to_listen: 0.0,
             household: Vec::new(),
             home,
+            manager: None,
         };
         let failure = || format!("{name}: {}", fs::read_to_string(&log).unwrap_or_default());
         wait_until("its ports", || {
@@ -81,6 +87,7 @@ impl Tool {
         tool.pids = match shape {
             Shape::Foreground => vec![tool.child.id()],
             Shape::Daemon => processes::under(&tool.home),
+            Shape::Managed(manager) => vec![tool.manager.insert(manager).pid()],
         };
         tool.household = gauge::families(&tool.pids)?;
         ensure!(!tool.pids.is_empty(), "{name} has no process");

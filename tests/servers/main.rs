@@ -13,6 +13,6 @@ mod floods;
 mod imported;
 mod init;
 mod lifecycle;
-mod manager;
+pub mod manager;
 mod site;
 mod systemd;

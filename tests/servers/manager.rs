@@ -83,6 +83,10 @@ impl Manager<'_> {
         manager
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
     /// Writes a file in the folder of units, such as `zso.service.d/short.conf`.
     pub fn add(&self, name: &str, text: &str) {
         self.project.write(Path::new("../units").join(name), text);
@@ -170,8 +174,16 @@ pub fn shipped(unit: &str) -> String {
     fs::read_to_string(folder.join(unit)).unwrap()
 }
 
-/// A cgroup below this process's own, for the project's user to manage.
-fn make_cgroup(project: &Project) -> PathBuf {
+/// Removes the cgroup of the project in `root`, if a killed run has left one.
+pub fn remove_leftovers(root: &Path) {
+    let cgroup = cgroup_of(root);
+    wait_until("the cgroup to empty", || {
+        !cgroup.exists() || remove_cgroup(&cgroup)
+    });
+}
+
+/// Below this process's own.
+fn cgroup_of(root: &Path) -> PathBuf {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
     let mount = (mounts
         .lines()
@@ -182,7 +194,12 @@ fn make_cgroup(project: &Project) -> PathBuf {
     let own = memberships
         .lines()
         .find_map(|line| line.strip_prefix("0::/"));
-    let cgroup = (Path::new(mount).join(own.unwrap())).join(project.root().file_name().unwrap());
+    (Path::new(mount).join(own.unwrap())).join(root.file_name().unwrap())
+}
+
+/// A cgroup for the project's user to manage.
+fn make_cgroup(project: &Project) -> PathBuf {
+    let cgroup = cgroup_of(project.root());
     if let Err(error) = fs::create_dir(&cgroup) {
         panic!(
             "cannot make the cgroup {} for systemd: {error}\n  run the tests as root, or under \

@@ -31,11 +31,12 @@ fn some_of(ports: &Range<u16>) -> Vec<u16> {
 /// zso under `auto`, then under `fds`, then the peers that can hold many listeners.
 fn activators(lab: &Lab, apps: u16) -> Result<Vec<Tool>> {
     let by_descriptor = |port| app(lab, port, "fds once", "handoff = \"fds\"");
-    let tools = vec![
+    let mut tools = vec![
         Site::unmodified(lab, apps, "once", "")?.start("auto")?,
         Site::new(lab, apps, by_descriptor)?.start("fds")?,
         peers::xinetd(lab, lab.ports(apps), Gives::Listener)?,
     ];
+    tools.extend(peers::systemd(lab, lab.ports(apps), Gives::Listener)?);
     for tool in &tools {
         for port in some_of(&tool.ports) {
             wake(tool, port)?;

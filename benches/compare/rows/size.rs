@@ -19,10 +19,11 @@ use crate::zso::{Site, WATCHED};
 const REST: Duration = Duration::from_secs(1);
 
 pub fn memory(lab: &Lab) -> Result<Findings> {
-    let tools = vec![
+    let mut tools = vec![
         Site::unmodified(lab, MANY, "", WATCHED)?.start("zso")?,
         peers::xinetd(lab, lab.ports(MANY), Gives::Listener)?,
     ];
+    tools.extend(peers::systemd(lab, lab.ports(MANY), Gives::Listener)?);
     sleep(REST);
 
     let switches = |tool: &Tool| (tool.pids.iter().copied().map(context_switches)).sum::<u64>();
@@ -58,7 +59,9 @@ pub fn listen(lab: &Lab) -> Result<Findings> {
         }
         Ok(milliseconds)
     })?;
-    let all = named(["zso", "xinetd"], found);
+    let mut all = named(["zso", "xinetd"], found);
+    let systemd = peers::systemd(lab, lab.ports(MANY), Gives::Listener)?;
+    all.extend(systemd.map(|tool| Series::new(&tool.name, vec![tool.milliseconds_to_listen])));
     let figure = Figure::new(
         "Until 1,000 apps listen",
         "ms",

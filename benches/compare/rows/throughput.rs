@@ -59,12 +59,13 @@ pub fn awake(lab: &Lab) -> Result<Findings> {
 
 pub fn connection(lab: &Lab) -> Result<Findings> {
     let for_each = |port| app(lab, port, "connection", "handoff = \"connection\"");
-    let tools = vec![
+    let mut tools = vec![
         Site::new(lab, 1, for_each)?.start("zso")?,
         peers::xinetd(lab, lab.ports(1), Gives::Connection)?,
         peers::alone(lab, "bare spawn loop", "spawn")?,
         peers::socket_activate(lab, lab.ports(1), Gives::Connection)?,
     ];
+    tools.extend(peers::systemd(lab, lab.ports(1), Gives::Connection)?);
     let all = race(&tools, lab.effort(1, 7), |_, tool| {
         let rate = requests_per_second(tool.port(), 8, Reuse::Close)?;
         tool.fall_silent()?;
