@@ -31,11 +31,19 @@ pub(super) struct Claims {
 }
 
 impl Claims {
-    pub fn add(&mut self, app: &Arc<str>, address: &Address) -> Result<(), Fault> {
+    /// The app, and the address of it, that is in the way of `address`.
+    pub fn holder(&self, address: &Address) -> Option<&(Arc<str>, Address)> {
+        let (needs, _) = Claims::slots(address);
+        let &holder = needs.iter().find_map(|slot| self.holders.get(slot))?;
+        Some(&self.claims[holder])
+    }
+
+    /// What an address needs to be free, and what it takes.
+    fn slots(address: &Address) -> (Vec<Slot>, Vec<Slot>) {
         let exact = || Slot::Exact(address.clone());
-        let (needs, takes) = match address {
+        match address {
             Address::Unix(_) => (vec![exact()], vec![exact()]),
-            Address::Tcp(inet) | Address::Udp(inet) if inet.port() == 0 => return Ok(()),
+            Address::Tcp(inet) | Address::Udp(inet) if inet.port() == 0 => (Vec::new(), Vec::new()),
             Address::Tcp(inet) | Address::Udp(inet) => {
                 let port = inet.port();
                 let (protocol, at): (_, fn(_) -> _) = match address.is_udp() {
@@ -54,11 +62,14 @@ impl Claims {
                 takes.extend(inet.is_ipv4().then_some(Slot::PortV4(protocol, port)));
                 (needs, takes)
             }
-        };
-        if let Some(&holder) = needs.iter().find_map(|slot| self.holders.get(slot)) {
-            let (other_app, other) = &self.claims[holder];
+        }
+    }
+
+    pub fn add(&mut self, app: &Arc<str>, address: &Address) -> Result<(), Fault> {
+        if let Some((other_app, other)) = self.holder(address) {
             return Err(clash(app, address, other_app, other));
         }
+        let (_, takes) = Claims::slots(address);
         self.holders
             .extend(takes.into_iter().map(|slot| (slot, self.claims.len())));
         self.claims.push((app.clone(), address.clone()));

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::admin::{ADMIN, AdminDraft};
 use super::draft::{Draft, Fleet};
 use super::error::{Error, Fault, quoted};
 use super::include::{self, Files, Source};
@@ -16,7 +17,7 @@ use super::keys::{KEYS, Key, Unset};
 use super::kind::About;
 use super::pattern::Pattern;
 use super::value::{self, Entry, Value};
-use super::{Config, name, spelling, tables};
+use super::{Config, Limits, SelfPreservation, name, spelling, tables};
 
 const MAX_APPS: usize = 100_000;
 
@@ -34,8 +35,16 @@ pub(super) enum Content {
     /// A table about the supervisor as a whole, which only the main file may have.
     Supervisor {
         fields: fn() -> Vec<About>,
-        read: fn(&Value, &mut Config) -> Result<(), Fault>,
+        read: fn(&Value, &mut Supervision) -> Result<(), Fault>,
     },
+}
+
+/// The tables about the supervisor as a whole.
+#[derive(Default)]
+pub(super) struct Supervision {
+    admin: AdminDraft,
+    limits: Limits,
+    self_preservation: SelfPreservation,
 }
 
 macro_rules! supervisor_table {
@@ -45,8 +54,8 @@ macro_rules! supervisor_table {
             help: $help,
             content: Content::Supervisor {
                 fields: || tables::about($fields),
-                read: |value, config| {
-                    tables::read(value, concat!("[", $name, "]"), $fields, &mut config.$field)
+                read: |value, target| {
+                    tables::read(value, concat!("[", $name, "]"), $fields, &mut target.$field)
                 },
             },
         }
@@ -69,6 +78,8 @@ pub(super) static SECTIONS: &[Section] = &[
         help: "Patterns of further files with apps, such as \"apps/*.toml\".",
         content: Content::Include,
     },
+    supervisor_table! { "admin", ADMIN, admin,
+    "The ports on which zso answers monitors and balancers." },
     supervisor_table! { "limits", tables::LIMITS, limits,
     "Limits on all apps together." },
     supervisor_table! { "selfPreservation", tables::SELF_PRESERVATION, self_preservation,
@@ -86,9 +97,17 @@ pub fn load(path: &Path) -> Result<Config, Error> {
         let (source, offset) = &reader.origins[name];
         return Err(source.error(fault.at(*offset)));
     }
+    let Supervision {
+        admin,
+        limits,
+        self_preservation,
+    } = reader.supervision;
+    let admin = admin.finish(&reader.fleet.claims);
     Ok(Config {
+        admin: admin.map_err(|fault| main.error(fault))?,
         apps: reader.fleet.into_apps(),
-        ..reader.config
+        limits,
+        self_preservation,
     })
 }
 
@@ -106,8 +125,7 @@ struct Reader {
     fleet: Fleet,
     /// The file and offset of each app's table.
     origins: HashMap<Arc<str>, (Rc<Source>, usize)>,
-    /// All but the apps.
-    config: Config,
+    supervision: Supervision,
 }
 
 impl Reader {
@@ -147,7 +165,7 @@ impl Reader {
                     let hint = "it concerns all apps, so move it to the main file";
                     return Err(Fault::new(cause).hint(hint).at(entry.offset));
                 }
-                Content::Supervisor { read, .. } => read(entry.value, &mut self.config)?,
+                Content::Supervisor { read, .. } => read(entry.value, &mut self.supervision)?,
             }
         }
 

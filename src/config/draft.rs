@@ -39,7 +39,7 @@ impl Draft {
 pub(super) struct Fleet {
     apps: Vec<App>,
     settings: HashSet<Arc<Settings>>,
-    claims: Claims,
+    pub claims: Claims,
     env_bytes: usize,
     /// Where each app set its `fallback`.
     fallback_offsets: Vec<Option<usize>>,

@@ -126,7 +126,7 @@ fn check_name(name: &str) -> Result<(), Fault> {
     )))
 }
 
-fn address(text: &str) -> Result<Address, Fault> {
+pub(super) fn address(text: &str) -> Result<Address, Fault> {
     if let Some(path) = without_scheme(text, "unix:") {
         return unix(path);
     }

@@ -4,6 +4,7 @@
 //! Every key of an app is one entry of the table in `keys`.
 
 mod account;
+mod admin;
 mod app;
 mod claims;
 mod command;
@@ -31,6 +32,7 @@ mod value;
 mod verify;
 
 pub use account::Identity;
+pub use admin::Admin;
 pub use app::{Address, App, Command, Listen};
 pub use command::program_paths;
 pub use document::load;
@@ -52,6 +54,7 @@ pub use verify::{verify, verify_allow_from};
 pub struct Config {
     /// In the order of the file.
     pub apps: Vec<App>,
+    pub admin: Admin,
     pub limits: Limits,
     pub self_preservation: SelfPreservation,
 }

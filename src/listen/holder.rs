@@ -1,17 +1,38 @@
-//! Says who has an address that zso could not bind.
+//! Says why zso could not bind an address, and who has it.
 
+use std::io;
 use std::path::Path;
 
 use netlink_packet_sock_diag::constants::{IPPROTO_TCP, IPPROTO_UDP};
 use netlink_packet_sock_diag::inet::StateFlags;
+use nix::errno::Errno;
 use nix::unistd::{Uid, User};
 use procfs::process::{FDTarget, all_processes};
 
 use super::diag::{Diag, every_family};
 use crate::config::Address;
 
+pub fn why_not_bound(address: &Address, error: &io::Error, diag: &Diag) -> String {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EADDRINUSE) => match holder(address, diag) {
+            Some(holder) => format!("address in use by {holder}"),
+            None => "address in use".to_owned(),
+        },
+        Some(Errno::EACCES) if address.port().is_some() => {
+            "permission denied; a low port needs root or CAP_NET_BIND_SERVICE".to_owned()
+        }
+        Some(Errno::EADDRNOTAVAIL) => "this machine has no such address".to_owned(),
+        Some(Errno::EMFILE) => {
+            "zso has no descriptor left; raise the hard limit (ulimit -Hn, or LimitNOFILE)"
+                .to_owned()
+        }
+        Some(errno) => errno.desc().to_lowercase(),
+        None => error.to_string(),
+    }
+}
+
 /// Such as "pid 812 (nginx)". Another user's process can only be named by its user.
-pub fn holder(address: &Address, diag: &Diag) -> Option<String> {
+fn holder(address: &Address, diag: &Diag) -> Option<String> {
     let mut inodes = Vec::new();
     let mut uid = None;
     match address {

@@ -119,3 +119,16 @@ impl Port {
         address
     }
 }
+
+/// A TCP listener from which zso itself accepts.
+pub fn own_port(address: SocketAddr) -> io::Result<Socket> {
+    let mut port = Port {
+        address,
+        is_udp: false,
+        eldest: Lane::A,
+    };
+    let socket = port.socket()?;
+    port.bind_first(&socket)?;
+    socket.listen(libc::SOMAXCONN)?;
+    Ok(socket)
+}

@@ -19,7 +19,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 pub use diag::{Diag, Peer, Seen};
-pub use holder::holder;
+pub use holder::why_not_bound;
+pub use inet::own_port;
 pub use inherit::{Heritage, key, remove_paths};
 pub use listener::Listener;
 pub use store::{Change, Store};

@@ -4,12 +4,14 @@
 //! [`Reply`] and closes the connection after the last.
 
 mod counters;
+mod metrics;
 mod sight;
 mod snapshot;
 
 use serde::{Deserialize, Serialize};
 
 pub use counters::Counters;
+pub use metrics::Exposition;
 pub use sight::{Connection, Lane, PerLane, Queue, Share, Sight, Stage};
 pub use snapshot::{
     AppDetails, AppSnapshot, AppState, BreakerState, InstanceSnapshot, Snapshot, StopReason,

@@ -1,10 +1,12 @@
 //! The little that zso says on a connection itself. Nothing here blocks: each type does what
 //! it can with its sockets, and is called again when one of them is ready.
 
+mod admin;
 mod fallback;
 mod probe;
 mod relay;
 
+pub use admin::{Dialect, Inquiry, Query, Report, Verdict};
 pub use fallback::{Page, Refusal};
 pub use probe::{Probe, Question};
 pub use relay::Relay;

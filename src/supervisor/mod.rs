@@ -2,6 +2,7 @@
 //! decides is carried out. One thread, and nothing in it waits for an app, a client or a disk.
 
 mod act;
+mod admin;
 mod arrivals;
 mod checks;
 mod clients;
@@ -14,6 +15,7 @@ mod handoff;
 mod jobs;
 mod look;
 mod notifier;
+mod offline;
 mod orders;
 mod output;
 mod reactor;
@@ -38,6 +40,7 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 use signal_hook_mio::v1_0::Signals;
 use slab::Slab;
 
+use self::admin::Admin;
 use self::arrivals::Arrivals;
 use self::clients::Clients;
 use self::control::Control;
@@ -85,6 +88,7 @@ pub struct Supervisor {
     arrivals: Arrivals,
     clients: Clients,
     control: Control,
+    admin: Admin,
     waiters: Vec<Waiter>,
     transition: Transition,
     folder: Folder,
@@ -139,6 +143,7 @@ impl Supervisor {
             owners: HashMap::new(),
             jobs: Slab::new(),
             clients: Clients::default(),
+            admin: Admin::default(),
             waiters: Vec::new(),
             transition: Transition::default(),
             buffer: vec![0; BUFFER_BYTES].into(),
@@ -195,6 +200,10 @@ impl Supervisor {
             Source::Arrivals => self.on_arrivals(),
             Source::Control => self.on_control(),
             Source::Caller(index) => self.on_caller(index),
+            Source::Admin => self.on_admin(),
+            Source::Inquiry(index) => self.on_inquiry(index),
+            Source::Report => self.on_report(),
+            Source::Offline(id) => self.on_offline(id),
             Source::Progress => self.on_progress(),
             // They are looked at after every turn.
             Source::Retirement | Source::Fleet | Source::Systemd => {}
@@ -214,11 +223,11 @@ impl Supervisor {
         for signal in self.signals.pending().collect::<Vec<_>>() {
             match signal {
                 SIGCHLD => self.reap(),
-                SIGHUP if self.has_terminal && !has_terminal() => self.retire(Haste::Drain),
+                SIGHUP if self.has_terminal && !has_terminal() => self.shut_down(Haste::Drain),
                 SIGHUP => self.reload(),
                 SIGUSR2 => self.retire_for_restart(),
-                _ if self.retiring.is_some() => self.retire(Haste::Abort),
-                _ => self.retire(Haste::Drain),
+                _ if self.is_leaving(None) => self.shut_down(Haste::Abort),
+                _ => self.shut_down(Haste::Drain),
             }
         }
     }

@@ -29,6 +29,8 @@ enum Goal {
     Start(u64),
     /// That the instance with this serial, and every earlier one, has ended.
     End(u64),
+    /// That `offlineDelay` has passed, before the app is taken out of service.
+    Offline,
 }
 
 impl Supervisor {
@@ -42,7 +44,7 @@ impl Supervisor {
             }
             Request::Shutdown { now } => {
                 self.control.callers[caller].stage = Stage::Shutdown;
-                self.retire(if now { Haste::Now } else { Haste::Drain });
+                self.shut_down(if now { Haste::Now } else { Haste::Drain });
             }
             Request::Reload => {
                 self.control.callers[caller].stage = Stage::Reload { begun: false };
@@ -56,7 +58,8 @@ impl Supervisor {
                     return;
                 };
                 self.control.callers[caller].stage = Stage::Waiting(ids.len());
-                ids.into_iter().for_each(|id| self.order(caller, id, order));
+                ids.into_iter()
+                    .for_each(|id| self.order_or_delay(caller, id, order));
             }
         }
         if self.is_awaited() && !self.reactor.has_timer(Source::Progress) {
@@ -94,6 +97,42 @@ impl Supervisor {
             },
         );
         None
+    }
+
+    fn order_or_delay(&mut self, caller: usize, id: AppId, order: Order) {
+        let serves = self
+            .apps
+            .get(id)
+            .is_some_and(|entry| entry.policy.is_in_service());
+        match order {
+            Order::Stop { now: false }
+                if serves && !self.is_ghost(id) && self.announce_stop(Some(id)) =>
+            {
+                let goal = Goal::Offline;
+                return self.waiters.push(Waiter { caller, id, goal });
+            }
+            Order::Stop { .. } => self.end_delay(id, order),
+            Order::Start => {
+                self.call_off_delay(id, "was put back in service before it had stopped")
+            }
+            Order::Wake | Order::Sleep | Order::Restart => {}
+        }
+        self.order(caller, id, order);
+    }
+
+    /// Carries out the `stop` of those who wait for the app's `offlineDelay`.
+    pub(super) fn end_delay(&mut self, id: AppId, stop: Order) {
+        self.reactor.set_timer(Source::Offline(Some(id)), None);
+        let waits = |waiter: &mut Waiter| waiter.id == id && waiter.goal == Goal::Offline;
+        for waiter in self.waiters.extract_if(.., waits).collect::<Vec<_>>() {
+            self.order(waiter.caller, id, stop);
+        }
+    }
+
+    pub(super) fn call_off_delay(&mut self, id: AppId, why: &str) {
+        self.reactor.set_timer(Source::Offline(Some(id)), None);
+        let waits = |waiter: &Waiter| waiter.id == id && waiter.goal == Goal::Offline;
+        self.settle(waits, &Err(why.to_owned()));
     }
 
     fn order(&mut self, caller: usize, id: AppId, order: Order) {
@@ -250,6 +289,7 @@ impl Supervisor {
             .map(|(index, _)| index)
             .collect::<Vec<_>>()
         {
+            let mut delay = None;
             let ids: Vec<AppId> = match self.control.callers[index].stage {
                 Stage::Reload { .. } => self
                     .awake
@@ -257,6 +297,10 @@ impl Supervisor {
                     .copied()
                     .filter(|&id| self.is_ghost(id))
                     .collect(),
+                Stage::Shutdown if self.retiring.is_none() => {
+                    delay = Some(self.offline_progress());
+                    Vec::new()
+                }
                 Stage::Shutdown => self.awake.iter().copied().collect(),
                 Stage::Waiting(_) => self
                     .waiters
@@ -269,7 +313,11 @@ impl Supervisor {
             let mut lines: Vec<String> = ids
                 .iter()
                 .take(PROGRESS_LINES)
-                .map(|&id| self.progress(id))
+                .map(|&id| match self.is_announced(Some(id)) {
+                    true => format!("{}: {}", self.apps[id].app.name, self.offline_progress()),
+                    false => self.progress(id),
+                })
+                .chain(delay)
                 .collect();
             if let Some(more @ 1..) = ids.len().checked_sub(PROGRESS_LINES) {
                 lines.push(format!("and {}", count(more as u64, "more app")));

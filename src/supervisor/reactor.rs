@@ -20,6 +20,11 @@ pub enum Source {
     Signals,
     Arrivals,
     Control,
+    Admin,
+    Inquiry(usize),
+    Report,
+    /// The end of `offlineDelay`, for one app or for all.
+    Offline(Option<AppId>),
     Progress,
     Retirement,
     Fleet,
@@ -54,7 +59,11 @@ impl From<Source> for Token {
             Source::Notify(app, lane) => (8, on(app, lane)),
             Source::Job(index) => (9, index),
             Source::Trap(app) => (15, app),
-            Source::Progress
+            Source::Admin => (10, 0),
+            Source::Inquiry(index) => (11, index),
+            Source::Report
+            | Source::Offline(_)
+            | Source::Progress
             | Source::Retirement
             | Source::Fleet
             | Source::Systemd
@@ -83,6 +92,8 @@ impl From<Token> for Source {
             8 => Source::Notify(app, lane),
             9 => Source::Job(index),
             15 => Source::Trap(index),
+            10 => Source::Admin,
+            11 => Source::Inquiry(index),
             kind => unreachable!("no source is of kind {kind}"),
         }
     }

@@ -10,7 +10,6 @@ use std::rc::Rc;
 
 use anyhow::anyhow;
 use log::Level;
-use nix::errno::Errno;
 
 use super::Supervisor;
 use super::control::Stage;
@@ -18,7 +17,7 @@ use super::entry::{Entry, History, fingerprint};
 use super::reactor::{AppId, Source};
 use super::tell::count;
 use crate::config::{self, Address, App, Config, Identity};
-use crate::listen::{Listener, Ownership, holder};
+use crate::listen::{Listener, Ownership, why_not_bound};
 use crate::policy::{self, Event, Haste};
 use crate::process::env_from_file;
 use crate::protocol::{Lane, Order, PerLane, Reply, Share};
@@ -80,15 +79,19 @@ fn is_same_kind(old: &App, new: &App) -> bool {
 impl Supervisor {
     /// The apps of the file, in its order.
     pub(super) fn ids(&self) -> Vec<AppId> {
-        let is_listed = |id: &AppId| self.transition.ghosts.get(id) != Some(&false);
         let mut ids: Vec<AppId> = self
             .apps
             .iter()
             .map(|(id, _)| id)
-            .filter(is_listed)
+            .filter(|&id| self.is_listed(id))
             .collect();
         ids.sort_by_key(|&id| self.apps[id].rank);
         ids
+    }
+
+    /// Whether the file still has the app's name.
+    pub(super) fn is_listed(&self, id: AppId) -> bool {
+        self.transition.ghosts.get(&id) != Some(&false)
     }
 
     pub(super) fn id_of(&self, name: &str) -> Option<AppId> {
@@ -161,6 +164,7 @@ impl Supervisor {
 
     pub(super) fn apply(&mut self, config: Config) -> Result<(), Rejection> {
         let plans = self.plan(config.apps)?;
+        self.set_admin(config.admin).map_err(Rejection::Failed)?;
         (self.fleet.limits, self.fleet.self_preservation) =
             (config.limits, config.self_preservation);
         self.fleet.review();
@@ -204,6 +208,10 @@ impl Supervisor {
             self.cancel_starts(
                 Some(id),
                 "was changed or removed by a reload before it was ready",
+            );
+            self.call_off_delay(
+                id,
+                "was changed or removed by a reload before it had stopped",
             );
             self.post(id, Event::Retire(Haste::Drain));
         }
@@ -323,22 +331,7 @@ impl Supervisor {
             .transpose();
         let bind = || Listener::bind(address, &app.settings, owner, &self.state_dir, beside);
         inherited.unwrap_or_else(bind).map_err(|error| {
-            let cause = match error.raw_os_error().map(Errno::from_raw) {
-                Some(Errno::EADDRINUSE) => match holder(address, &self.diag) {
-                    Some(holder) => format!("address in use by {holder}"),
-                    None => "address in use".to_owned(),
-                },
-                Some(Errno::EACCES) if address.port().is_some() => {
-                    "permission denied; a low port needs root or CAP_NET_BIND_SERVICE".to_owned()
-                }
-                Some(Errno::EADDRNOTAVAIL) => "this machine has no such address".to_owned(),
-                Some(Errno::EMFILE) => {
-                    "zso has no descriptor left; raise the hard limit (ulimit -Hn, or LimitNOFILE)"
-                        .to_owned()
-                }
-                Some(errno) => errno.desc().to_lowercase(),
-                None => error.to_string(),
-            };
+            let cause = why_not_bound(address, &error, &self.diag);
             anyhow!("cannot listen on {address} for app {:?}: {cause}", app.name)
         })
     }

@@ -11,7 +11,7 @@ use super::tell::count;
 use crate::config::human;
 use crate::protocol::{AppDetails, AppSnapshot, AppState, InstanceSnapshot, Lane, Snapshot};
 
-const TURN: Duration = Duration::from_millis(1);
+pub const TURN: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct StatusJob {
@@ -52,7 +52,7 @@ impl Supervisor {
                 .as_file()
                 .map(|path| path.display().to_string()),
             self_preservation: self.fleet.is_preserving(),
-            stopping: self.retiring.is_some(),
+            stopping: self.is_leaving(None),
             apps: std::mem::take(&mut job.done),
         })
     }
