@@ -150,6 +150,13 @@ impl Supervisor {
             true => Err("took too long".to_owned()),
             false => Err(death.exit.to_string()),
         };
+        // The app will not run, so the hook's last lines are those of the failed start.
+        if matches!(purpose, Purpose::Hook(Hook::Starting, _)) && result.is_err() && !was_done {
+            let output = std::mem::replace(&mut job.output, Output::new(&self.apps[run.app].app));
+            if let Some(run) = self.run_mut(run) {
+                run.output = output;
+            }
+        }
         if death.gone {
             self.jobs.remove(index);
             self.reactor.set_timer(Source::Job(index), None);
