@@ -9,10 +9,13 @@
 pub mod rig;
 
 mod container;
+mod deploys;
 mod floods;
+mod hosts;
 mod imported;
 mod init;
 mod lifecycle;
 pub mod manager;
+mod metrics;
 mod site;
 mod systemd;

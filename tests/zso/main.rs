@@ -3,12 +3,16 @@
 #[path = "../rig/mod.rs"]
 pub mod rig;
 
+mod admin;
+mod ageing;
 mod bad_input;
 mod commands;
 mod completing;
 mod failing;
 mod finding;
+mod freezing;
 mod handoff;
+mod hooks;
 mod idle;
 mod import;
 mod including;
@@ -16,6 +20,7 @@ mod init;
 mod listening;
 mod logs;
 mod notify;
+mod overlap;
 mod recycle;
 mod reference;
 mod reload;
