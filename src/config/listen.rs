@@ -61,7 +61,8 @@ pub(super) fn upstream(value: &Value) -> Result<Address, Fault> {
 
 /// The value of `allowFrom`, with `None` for everyone.
 pub(super) fn networks(value: &Value) -> Result<Option<Vec<IpNet>>, Fault> {
-    if value::is_off(value) {
+    // Not the words that turn a limit off: `false` or "never" would read as "nobody".
+    if value::choice(value, &[("everyone", ())]).is_ok() {
         return Ok(None);
     }
     let items = match value.get_ref() {
