@@ -56,14 +56,7 @@ pub(super) fn duration(text: &str) -> Result<Duration, Fault> {
         Ok(0.0) => return Ok(Duration::ZERO),
         // Rounding must not make 0, which is "off", of a tiny number.
         Ok(seconds) => Duration::try_from_secs_f64(seconds.max(1e-6)).map_err(|_| too_long())?,
-        // No unit makes so many digits a valid duration, and they can overflow the parser.
-        Err(_)
-            if text
-                .split(|c: char| !c.is_ascii_digit())
-                .any(|digits| digits.len() > 18) =>
-        {
-            return Err(too_long());
-        }
+        Err(_) if could_overflow(text) => return Err(refuse(text, "has too many digits")),
         Err(_) => humantime::parse_duration(&text.to_lowercase())
             .map_err(|_| refuse(text, "is not a duration"))?,
     };
@@ -74,6 +67,14 @@ pub(super) fn duration(text: &str) -> Result<Duration, Fault> {
     } else {
         Ok(duration)
     }
+}
+
+/// humantime panics on a sum that just passes 2⁶⁴ seconds. Within these bounds none comes near.
+fn could_overflow(text: &str) -> bool {
+    text.len() > 64
+        || text
+            .split(|c: char| !c.is_ascii_digit())
+            .any(|digits| digits.len() > 10)
 }
 
 /// Bytes, or a number with a unit: `MB` is 1000², `MiB` is 1024².
@@ -169,6 +170,7 @@ mod tests {
             "soon",
             "1,5",
             "1:30",
+            "584542046090y 19767615s 1000ms",
             "18446744073709551615s 999999999ns 1ns",
         ] {
             assert!(duration(text).is_err(), "{text}");
