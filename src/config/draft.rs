@@ -105,16 +105,15 @@ impl Fleet {
             let Some(need) = key.unmet_need(&app) else {
                 continue;
             };
-            let mut cleared = Settings::clone(&app.settings);
-            (key.clear)(&mut cleared);
+            let as_set = is_own(key).then(|| app.settings.clone());
+            (key.clear)(Arc::make_mut(&mut app.settings));
             // Saying what holds anyway does no harm, and one from [defaults] is for the other apps.
-            if is_own(key) && cleared != *app.settings {
+            if as_set.is_some_and(|as_set| as_set != app.settings) {
                 return Err(blame(
                     key.name,
                     Fault::new(format!("{} in app \"{}\" needs {need}", key.name, app.name)),
                 ));
             }
-            app.settings = Arc::new(cleared);
         }
         if let Some((key, cause)) = needs::conflict(&app) {
             return Err(blame(
