@@ -141,6 +141,7 @@ impl Reader {
     fn parse(&mut self, source: &Rc<Source>, defaults: &mut Draft) -> Result<Vec<Pattern>, Fault> {
         let Source { text, base, .. } = &**source;
         // The parser bounds nesting itself.
+        check_density(text)?;
         let root = DeTable::parse(text).map_err(|error| syntax_fault(&error, text))?;
         let root = Spanned::new(root.span(), DeValue::Table(root.into_inner()));
 
@@ -200,6 +201,30 @@ impl Reader {
         self.origins.insert(name, (source.clone(), table.offset));
         Ok(())
     }
+}
+
+/// The parser spends about 1 kB on a table and 150 bytes on a value, so size alone does not bound
+/// its memory.
+fn check_density(text: &str) -> Result<(), Fault> {
+    for (marks, what, limit) in [
+        (b"[{.".as_slice(), "dots and opening brackets", 500_000),
+        (
+            b"]},=\n",
+            "line ends, commas, equals signs and closing brackets",
+            2_000_000,
+        ),
+    ] {
+        let mut found = text
+            .bytes()
+            .enumerate()
+            .filter(|(_, byte)| marks.contains(byte));
+        if let Some((offset, _)) = found.nth(limit) {
+            return Err(Fault::new(format!("the file has more than {limit} {what}"))
+                .hint("split it into several with include")
+                .at(offset));
+        }
+    }
+    Ok(())
 }
 
 fn read_defaults(table: Entry, base: &Path, defaults: &mut Draft) -> Result<(), Fault> {

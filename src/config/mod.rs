@@ -27,6 +27,8 @@ mod settings;
 mod shell;
 mod spelling;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod units;
 mod value;
 mod verify;

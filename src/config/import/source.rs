@@ -48,7 +48,7 @@ pub struct Source {
 impl Source {
     pub fn read(path: &Path) -> Result<Source, Error> {
         // With CR alone for line ends, a comment would swallow the rest of the file.
-        let text = file::read_text(path, MAX_SIZE)?.replace('\r', "\n");
+        let text = file::read_text(path, MAX_SIZE)?;
         let path = path.into();
         Ok(Source { path, text })
     }
