@@ -28,7 +28,11 @@ impl Supervisor {
             let news = format!("reporting draining for {} before the stop", human(delay));
             match id {
                 Some(id) => self.note(id, Level::Info, format_args!("{news}")),
-                None => log::info!("{news}"),
+                None => {
+                    log::info!("{news}");
+                    // From now on systemd's stop timeout is extended.
+                    self.notify_stopping();
+                }
             }
         }
         self.is_announced(id)

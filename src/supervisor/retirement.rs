@@ -50,7 +50,7 @@ impl Supervisor {
 
     /// Instances drain, and new clients queue for the next zso wherever the sockets outlive this one.
     pub(super) fn retire_for_restart(&mut self) {
-        if self.retiring.is_none() {
+        if !self.is_leaving(None) {
             self.retire(Haste::Drain);
             for retirement in self.retiring.iter_mut() {
                 (retirement.began_for_restart, retirement.is_for_restart) = (true, true);
