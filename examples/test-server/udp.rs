@@ -42,6 +42,8 @@ pub fn serve(options: &Options) -> Result<()> {
 
 /// Says `begun`, and `done` once the gate opens.
 pub fn transfer(peer: SocketAddr) -> Result<()> {
+    // Under `auto`, the listener is also there as descriptor 3.
+    let _ = nix::unistd::close(3);
     let socket = UdpSocket::bind("127.0.0.1:0")?;
     socket.connect(peer)?;
     socket.send(format!("{} begun", process::id()).as_bytes())?;

@@ -21,6 +21,7 @@ pub use client::{Address, Connection, Facts, Reply};
 pub use datagrams::UdpClient;
 pub use flood::{Flood, Load, Tally};
 pub use host::Host;
+pub use port::Port;
 pub use project::{Project, declare, serve};
 pub use running::{Outcome, Running};
 pub use status::AppStatus;

@@ -32,6 +32,12 @@ impl Port {
             .expect("no free port outside ip_local_port_range")
     }
 
+    /// For a file whose ports the test cannot choose.
+    #[track_caller]
+    pub fn reserve_exactly(number: u16) -> Port {
+        super::wait_for(&format!("port {number} to be free"), || Port::lock(number))
+    }
+
     fn lock(number: u16) -> Option<Port> {
         let name = net::SocketAddr::from_abstract_name(format!("zso-test-port-{number}")).unwrap();
         let _lock = UnixDatagram::bind_addr(&name).ok()?;

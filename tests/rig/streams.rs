@@ -22,12 +22,17 @@ impl Address {
         (self.try_connect_from(source, DEADLINE)).expect("cannot connect")
     }
 
-    /// On loopback a handshake ends within `connect` itself, so a short wait shows a drop.
+    /// Asserts that the client's packets are dropped, or that it is reset with nothing said. On
+    /// loopback a handshake ends within `connect` itself, so a short wait shows a drop.
     #[track_caller]
-    pub fn assert_ignores(&self, source: &str) {
-        let outcome = self.try_connect_from(source, Duration::from_millis(100));
-        let outcome = outcome.map(drop).map_err(|error| error.kind());
-        assert_eq!(outcome, Err(ErrorKind::TimedOut), "{source} to {self}");
+    pub fn assert_turns_away(&self, source: &str) {
+        match self.try_connect_from(source, Duration::from_millis(100)) {
+            Ok(connection) => connection.assert_dropped(),
+            Err(error) => assert!(
+                [ErrorKind::TimedOut, ErrorKind::ConnectionReset].contains(&error.kind()),
+                "{source} to {self}: {error}"
+            ),
+        }
     }
 }
 

@@ -27,13 +27,16 @@ fn ping(web: &Address) -> io::Result<String> {
 
 #[track_caller]
 fn lives_and_sleeps(site: &Site, command: &str) {
-    lives_and_sleeps_asked(site, command, http);
+    lives_and_sleeps_asked(site, command, "", http);
 }
 
 #[track_caller]
-fn lives_and_sleeps_asked(site: &Site, command: &str, ask: Ask) {
+fn lives_and_sleeps_asked(site: &Site, command: &str, keys: &str, ask: Ask) {
     let Site { project, web } = site;
-    site.start(command, "idleTimeout = 1\nmaxRequests = 20");
+    site.start(
+        command,
+        &format!("idleTimeout = 1\nmaxRequests = 20\n{keys}"),
+    );
     project.assert_only_the_supervisor_runs();
 
     ask(web).expect("the first client was lost");
@@ -147,6 +150,12 @@ fn java() {
 }
 
 #[test]
+fn java_on_an_inherited_channel() {
+    let site = Site::needing(&["java", "javac"]).built_by("javac Inherited.java");
+    lives_and_sleeps_asked(&site, "java Inherited", "handoff = 'stdin'", http);
+}
+
+#[test]
 fn puma() {
     lives_and_sleeps(&Site::needing(&["puma"]), "puma --port $PORT");
 }
@@ -181,7 +190,7 @@ fn haproxy() {
 #[test]
 fn redis() {
     let site = Site::needing(&["redis-server"]);
-    lives_and_sleeps_asked(&site, "redis-server --port $PORT --save ''", ping);
+    lives_and_sleeps_asked(&site, "redis-server --port $PORT --save ''", "", ping);
 }
 
 #[test]

@@ -9,6 +9,8 @@
 pub mod rig;
 
 mod container;
+mod cookbook;
+mod databases;
 mod deploys;
 mod floods;
 mod hosts;
@@ -17,5 +19,7 @@ mod init;
 mod lifecycle;
 pub mod manager;
 mod metrics;
+mod recipes;
+mod relay;
 mod site;
 mod systemd;

@@ -1,0 +1,4 @@
+#!/bin/sh
+# Stands in for the docker command: passes its arguments to engine.sh and waits until they are carried out.
+echo "$*" >orders
+cat replies

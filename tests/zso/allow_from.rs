@@ -1,0 +1,166 @@
+//! `allowFrom`: under every handoff, a client that is not listed reaches nothing and wakes nothing.
+
+use nix::unistd::geteuid;
+use socket2::{Domain, SockFilter, Socket, Type};
+
+use crate::rig::{Address, Connection, Project, holds_for, serve};
+
+const ALLOWED: &str = "allowFrom = ['127.0.0.2', '127.1.0.0/16']";
+const INSIDE: [&str; 3] = ["127.0.0.2", "127.1.0.1", "127.1.255.254"];
+const OUTSIDE: [&str; 3] = ["127.0.0.1", "127.0.255.254", "127.2.0.1"];
+
+/// Only `INSIDE` gets through, whether the app sleeps, runs or has been replaced.
+#[track_caller]
+fn assert_guarded(project: &Project, web: &Address, ask: fn(Connection)) {
+    OUTSIDE
+        .iter()
+        .for_each(|source| web.assert_turns_away(source));
+    let app = project.app("web");
+    assert_eq!((app.starts, app.connections), (0, 0));
+    for _ in 0..3 {
+        (INSIDE.iter()).for_each(|source| ask(web.connect_from(source)));
+        web.assert_turns_away(OUTSIDE[0]);
+        project.zso("restart web").succeeds();
+    }
+}
+
+fn http(mut client: Connection) {
+    client.get_and_keep_alive("/");
+}
+
+fn echo(mut client: Connection) {
+    client.assert_echoes("hello");
+}
+
+/// Some kernels allow a filter on a TCP socket only with a privilege. Without it, zso must refuse
+/// an app that accepts by itself. Tries as an ordinary user, and with the tests' own privileges.
+#[track_caller]
+fn enforced_or_refused(command: &str, keys: &str, test: impl Fn(&Project, &Address)) {
+    let drop_all = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    let tests_may_filter = socket.attach_filter(&[drop_all]).is_ok();
+    for project in [Project::new(), Project::keeping_privileges()] {
+        let web = project.address();
+        project.declare(command, &web, keys);
+        let start = project.zso("start");
+        if start.status.success() {
+            test(&project, &web);
+            continue;
+        }
+        let as_the_tests = project.uid() == geteuid().as_raw();
+        assert!(!(as_the_tests && tests_may_filter), "{start:?}");
+        let cause = ["allowFrom cannot be enforced", "proxy"];
+        start.complains(&cause);
+        project.zso("check").exits(2).complains(&cause);
+        assert!(web.refuses());
+    }
+}
+
+#[test]
+fn it_holds_on_a_socket_that_the_app_accepts_from() {
+    for (handoff, way) in [("auto", ""), ("fds", "--inherit"), ("stdin", "--stdin")] {
+        let keys = format!("handoff = '{handoff}'\n{ALLOWED}");
+        enforced_or_refused(&format!("test-server {way}"), &keys, |project, web| {
+            assert_guarded(project, web, http);
+        });
+    }
+}
+
+#[test]
+fn it_holds_under_connection() {
+    let (project, web) = serve("cat", &format!("handoff = 'connection'\n{ALLOWED}"));
+    assert_guarded(&project, &web, echo);
+}
+
+#[test]
+fn it_holds_under_proxy() {
+    let project = Project::new();
+    let (web, upstream) = (project.address(), project.address());
+    let keys = format!("handoff = 'proxy'\nupstream = '{upstream}'\n{ALLOWED}");
+    project.declare(&format!("test-server --bind {upstream}"), &web, &keys);
+    project.start();
+    assert_guarded(&project, &web, http);
+}
+
+#[test]
+fn zsos_own_probes_and_early_clients_get_through_where_its_address_is_not_listed() {
+    let keys = format!("ready.http = '/'\n{ALLOWED}");
+    enforced_or_refused("test-server", &keys, |project, web| {
+        assert_guarded(project, web, http);
+    });
+}
+
+#[test]
+fn it_holds_on_udp() {
+    let project = Project::new();
+    let web = project.address();
+    project.configure(format!(
+        "[apps.web]\ncommand = 'test-server --udp'\nlisten = 'udp:{web}'\n{ALLOWED}"
+    ));
+    project.start();
+    let strangers = OUTSIDE.map(|source| web.udp_from(source));
+    strangers.iter().for_each(|client| client.send("psst"));
+    holds_for(0.3, "the app sleeps", || project.app("web").starts == 0);
+    for source in INSIDE {
+        web.udp_from(source).ask("hello");
+        strangers.iter().for_each(|client| client.send("psst"));
+        web.udp_from(source).ask("hello");
+        project.zso("sleep web").succeeds();
+    }
+    for stranger in strangers {
+        stranger.assert_unanswered();
+    }
+}
+
+#[test]
+fn each_family_is_judged_by_its_own_entries_on_a_dual_stack_socket() {
+    for (list, six_may, four_may) in [
+        ("['::1']", true, false),
+        ("'127.0.0.0/8'", false, true),
+        ("['::/127', '127.0.0.2']", true, true),
+        ("['::2', 'fe80::/10', '10.0.0.0/8']", false, false),
+    ] {
+        let project = Project::new();
+        let web = project.address();
+        let keys = format!("handoff = 'connection'\nallowFrom = {list}");
+        project.declare("echo hello", &web.on("::"), &keys);
+        project.start();
+        let clients = [
+            (web.on("::1"), "::1", six_may),
+            (web, "127.0.0.2", four_may),
+        ];
+        for (address, source, may) in clients {
+            if may {
+                assert_eq!(address.connect_from(source).rest(), "hello\n");
+            } else {
+                address.assert_turns_away(source);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_long_list_holds_to_its_last_entry() {
+    let list: Vec<_> = (1..=200).map(|n| format!("127.{n}.0.1")).collect();
+    for handoff in ["auto", "connection"] {
+        let keys = format!("handoff = '{handoff}'\nallowFrom = {list:?}");
+        let (command, ask): (_, fn(Connection)) = match handoff {
+            "auto" => ("test-server", http),
+            _ => ("cat", echo),
+        };
+        enforced_or_refused(command, &keys, |_, web| {
+            web.assert_turns_away("127.201.0.1");
+            ask(web.connect_from("127.1.0.1"));
+            ask(web.connect_from("127.200.0.1"));
+        });
+    }
+}
+
+#[test]
+fn a_refused_client_does_not_get_the_fallback_either() {
+    let (project, web) = serve("cat", &format!("handoff = 'connection'\n{ALLOWED}"));
+    project.zso("stop web").succeeds();
+    OUTSIDE
+        .iter()
+        .for_each(|source| web.assert_turns_away(source));
+}
