@@ -58,7 +58,6 @@ impl Opened {
             Ok(text) => Ok(text
                 .trim_start_matches('\u{feff}')
                 .replace("\r\n", "\n")
-                .replace('\r', "\n")
                 .replace('\r', "\n")),
             Err(error) => Err(Fault::new("the text is not UTF-8")
                 .hint("save the file as UTF-8")
