@@ -97,7 +97,7 @@ impl Store {
         if self.room.get() == 0 {
             if !self.was_full.replace(true) {
                 log::warn!(
-                    "systemd's descriptor store is full; further apps refuse new clients while zso restarts"
+                    "systemd's descriptor store is full; some addresses will refuse new clients while zso restarts"
                 );
             }
             return None;

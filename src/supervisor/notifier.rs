@@ -9,17 +9,16 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::poll::{PollFlags, PollTimeout};
+use nix::poll::PollFlags;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use crate::listen::{Change, Store};
 use crate::sys::socket::poll_for;
 
-/// How long a start or an exit waits for the manager to catch up.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a start or an exit waits for a manager that makes no progress.
+const PATIENCE_MS: u16 = 30_000;
 /// Of the messages that a manager does not read, the newest are kept.
 const BACKLOG: usize = 64;
 
@@ -88,12 +87,8 @@ impl Notifier {
 
     /// Waits until the manager has acted on everything. For before the loop and after it.
     pub fn settle(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
-        let wait = |fd: BorrowedFd<'_>, interest| {
-            let left = deadline.saturating_duration_since(Instant::now());
-            let timeout = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
-            !left.is_zero() && !poll_for(fd, interest, timeout).is_empty()
-        };
+        let wait =
+            |fd: BorrowedFd<'_>, interest| !poll_for(fd, interest, PATIENCE_MS.into()).is_empty();
         let Ok((done, barrier)) = io::pipe() else {
             return;
         };

@@ -161,6 +161,33 @@ fn stop_serves_the_request_in_flight_and_the_queue_and_frees_the_address() {
 }
 
 #[test]
+fn zso_stop_takes_the_sockets_out_of_the_store_before_it_returns() {
+    let (project, web) = declare("test-server", "");
+    let systemd = start(&project);
+    web.get("/");
+    project.zso("stop").succeeds();
+    TcpListener::bind(web.to_string()).unwrap();
+    systemd.wait_for("ActiveState", "inactive");
+}
+
+#[test]
+fn a_stop_that_overtakes_a_restart_serves_the_queue() {
+    let (project, web) = declare("test-server", "");
+    let _systemd = start(&project);
+    let in_flight = project.request_in_flight(&web);
+    processes::signal(project.supervisor(), Signal::SIGUSR2);
+    project.wait_for_state("web", "draining");
+    let queued = web.send("/");
+    let stop = project.spawn("zso stop");
+    stop.wait_for_output("waiting");
+    project.open_gate();
+    in_flight.reply().served();
+    queued.reply().served();
+    stop.wait().succeeds();
+    assert!(web.refuses());
+}
+
+#[test]
 fn a_drain_may_outlast_the_stop_timeout_of_the_unit() {
     let (project, web) = declare("test-server", "");
     let systemd = start(&project);
@@ -215,6 +242,36 @@ fn restart_loses_none_of_four_flooding_clients() {
 fn restart_loses_no_client_of_an_app_that_shuts_its_listener_down() {
     let (project, web) = declare("test-server --shutdown", "");
     restart_under_load(&project, &start(&project), &web);
+}
+
+#[test]
+fn restart_loses_no_client_of_an_app_that_overlaps_or_unlinks_its_path() {
+    for (project, web) in Project::of_each_transport() {
+        project.declare(
+            &format!("test-server --bind {web} --unlink"),
+            &web,
+            "overlap = true",
+        );
+        restart_under_load(&project, &start(&project), &web);
+    }
+}
+
+#[test]
+fn restart_keeps_a_socket_that_a_reload_has_moved() {
+    for (project, web) in Project::of_each_transport() {
+        declare_server(&project, &web, "");
+        let systemd = start(&project);
+        let flood = Load::steady(2).against(&web);
+        flood.let_pass(10);
+        project.configure(format!(
+            "[apps.api]\ncommand = 'test-server --bind {web}'\nlisten = '{web}'"
+        ));
+        for verb in ["reload", "restart"] {
+            systemd.systemctl(&format!("{verb} zso")).succeeds();
+            flood.let_pass(10);
+        }
+        flood.stop();
+    }
 }
 
 #[test]
