@@ -7,7 +7,7 @@ use anstyle::Style;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::{memory, style_of};
-use crate::cli::output::{BOLD, PLAIN, RED};
+use crate::cli::output::{BOLD, PLAIN, RED, YELLOW};
 use crate::protocol::AppSnapshot;
 use crate::state::text;
 
@@ -71,9 +71,12 @@ pub fn render(apps: &[AppSnapshot], room: Option<usize>) -> String {
             _ => (&column.cells[index], PLAIN),
         });
     }
-    let errors: String = apps.iter().filter_map(error_line).collect();
-    if !errors.is_empty() {
-        out += &format!("\n{errors}");
+    let lines = apps
+        .iter()
+        .flat_map(|app| [error_line(app), waiting_line(app)]);
+    let reasons: String = lines.flatten().collect();
+    if !reasons.is_empty() {
+        out += &format!("\n{reasons}");
     }
     out
 }
@@ -107,6 +110,14 @@ fn addresses(app: &AppSnapshot) -> String {
 fn error_line(app: &AppSnapshot) -> Option<String> {
     let first = text::plain(app.last_error.as_ref()?.lines().next()?);
     Some(format!("{RED}{}:{RED:#} {first}\n", app.name))
+}
+
+fn waiting_line(app: &AppSnapshot) -> Option<String> {
+    let what = text::plain(app.waiting_for.as_ref()?);
+    Some(format!(
+        "{YELLOW}{}:{YELLOW:#} waiting for {what}\n",
+        app.name
+    ))
 }
 
 impl Column {
