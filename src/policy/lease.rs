@@ -42,7 +42,16 @@ impl Lease {
                 ..Lease::new(now, health)
             };
         } else {
-            self.standing = self.standing.max(Standing::Missed);
+            self.miss(now, health);
+        }
+    }
+
+    /// Every other instance gets its check before this one can expire, or a mass failure would
+    /// look like a row of lone ones.
+    fn miss(&mut self, now: Instant, health: &Health) {
+        if self.standing == Standing::Renewing {
+            self.standing = Standing::Missed;
+            self.expires_at = self.expires_at.max(now + health.interval);
         }
     }
 
@@ -56,7 +65,7 @@ impl Lease {
         let due = now >= self.check_at;
         if due {
             if !std::mem::take(&mut self.renewed) {
-                self.standing = self.standing.max(Standing::Missed);
+                self.miss(now, health);
             }
             self.check_at = now + health.interval;
         }
