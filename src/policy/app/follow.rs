@@ -6,7 +6,7 @@ use super::Facts;
 use crate::config::{Handoff, Hook, Settings};
 use crate::policy::breaker::Opening;
 use crate::policy::{Action, Failure, Gate, Notice, Outcome, Turn};
-use crate::protocol::{BreakerState, Lane, Sight};
+use crate::protocol::{BreakerState, Lane, Sight, StopReason};
 
 /// A trial connection that has not failed after this long has passed.
 const TRIAL: Duration = Duration::from_secs(1);
@@ -21,7 +21,11 @@ impl Facts {
         let (was_ready, had_failed) = (instance.is_ready(), instance.failure.is_some());
         let ended = instance.see(sight, alone, self.retiring.is_some(), turn);
         let (ready, failure) = (instance.is_ready(), instance.failure);
-        let outlived_window = turn.now >= instance.began + turn.rules.breaker.window;
+        // An instance that fails every check still lives as long as its lease.
+        let is_suspect = self.last_stop == Some(StopReason::Unhealthy)
+            && turn.rules.health.is_some()
+            && !instance.has_passed_check;
+        let outlived_window = !is_suspect && turn.now >= instance.began + turn.rules.breaker.window;
 
         // Under `connection` an instance is only zso's readiness to accept, and proves nothing.
         if ready && turn.rules.handoff != Handoff::Connection {

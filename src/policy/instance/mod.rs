@@ -93,6 +93,7 @@ pub struct Instance {
     recycle: Recycle,
     busy: Busy,
     lease: Option<Lease>,
+    pub has_passed_check: bool,
     stalls: Vec<Stall>,
 }
 
@@ -165,6 +166,7 @@ impl Instance {
             News::Extend(time) => self.extended_to = self.extended_to.max(Some(turn.now + time)),
             News::Busy(busy) => self.busy.hear(busy, turn.now),
             News::Healthy(healthy) => {
+                self.has_passed_check |= healthy;
                 if let (Some(lease), Some(health)) = (&mut self.lease, &turn.rules.health) {
                     lease.hear(healthy, turn.now, health);
                 }

@@ -49,6 +49,7 @@ impl Instance {
             recycle: Default::default(),
             busy: Default::default(),
             lease: None,
+            has_passed_check: false,
             stalls: vec![Default::default(); sight.queues.len()],
         }
     }
