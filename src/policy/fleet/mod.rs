@@ -3,6 +3,7 @@
 //! The fleet knows only the apps that are awake or want to be, so while all sleep it is empty
 //! and has no deadline.
 
+mod idlers;
 mod preservation;
 mod room;
 
@@ -124,6 +125,8 @@ pub struct Fleet {
     machine: Option<(Instant, Machine)>,
     /// The limit that has been passed, and not yet left well behind.
     shortage: Option<Limit>,
+    /// Since when any limit has been passed.
+    excess_since: Option<Instant>,
     /// No further app is stopped for a shortage before this time, when a reading shows the effect.
     shed_at: Option<Instant>,
     preservation: Preservation,
@@ -139,6 +142,7 @@ impl Fleet {
             review_at: None,
             machine: None,
             shortage: None,
+            excess_since: None,
             shed_at: None,
             preservation: Preservation::default(),
         }

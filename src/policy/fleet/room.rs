@@ -7,14 +7,12 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::idlers::{Choice, Idlers, SETTLE};
 use super::{Fleet, Limit, Member, Obstacle, READING_PERIOD, Ruling, Want, takes_slot};
 use crate::config::Priority;
 
 /// A start that takes longer gives its slot up: it may be waiting for another app.
 const SLOT: Duration = Duration::from_secs(3);
-/// An app that has had a client this recently is not idle, and one that has declined to give
-/// way is left alone for this long.
-const SETTLE: Duration = Duration::from_secs(1);
 /// How often the apps that wait are thought about, if nothing else happens.
 const RETRY: Duration = Duration::from_millis(100);
 /// A shortage ends only this far from its limit, so that apps do not flap around it.
@@ -42,6 +40,7 @@ impl Fleet {
         rulings: &mut Vec<Ruling>,
     ) -> Option<Instant> {
         self.shortage = self.find_shortage();
+        let excess_since = self.excess_since.take().unwrap_or(now);
         let wants = self
             .members
             .iter()
@@ -79,11 +78,12 @@ impl Fleet {
         let excess = self
             .shortage
             .or((running.saturating_sub(freeing) > max_running).then_some(Limit::MaxRunning));
-        let is_shedding = freeing > 0 || !idle.is_empty();
+        self.excess_since = excess.map(|_| excess_since);
         if let Some(limit) =
             excess.filter(|_| freeing == 0 && self.shed_at.is_none_or(|at| now >= at))
-            && let Some(app) = idle.pop()
+            && let Choice::App(app) = idle.take(excess_since, now)
         {
+            freeing += 1;
             self.shed_at = Some(now + READING_PERIOD);
             let to = wants
                 .first()
@@ -118,12 +118,11 @@ impl Fleet {
                 }
                 (Obstacle::Holder(holder), passing)
             } else if let Some(limit) = self.shortage.filter(|_| !has_room) {
+                let is_shedding = freeing > 0 || idle.choose(want.since, now) != Choice::Nobody;
                 (Obstacle::Limit(limit), is_shedding)
             } else if !has_room && running >= max_running {
-                if want.urgent
-                    && freeing == 0
-                    && let Some(victim) = idle.pop()
-                {
+                let choice = (want.urgent && freeing == 0).then(|| idle.take(want.since, now));
+                if let Some(Choice::App(victim)) = choice {
                     self.ask(
                         victim,
                         now,
@@ -138,7 +137,10 @@ impl Fleet {
                 }
                 let found = freeing > 0;
                 freeing -= usize::from(found);
-                (Obstacle::Limit(Limit::MaxRunning), found)
+                (
+                    Obstacle::Limit(Limit::MaxRunning),
+                    found || choice == Some(Choice::Soon),
+                )
             } else if takes_slot(&rules) && starting >= max_starting {
                 // Its room is kept for it meanwhile.
                 running += usize::from(!has_room);
@@ -205,20 +207,14 @@ impl Fleet {
         holders
     }
 
-    /// The apps that may be idle, with the first to go last.
-    fn idle_apps(&self, now: Instant) -> Vec<usize> {
+    fn idle_apps(&self, now: Instant) -> Idlers {
         let candidates = self
             .members
             .iter()
             .filter(|(_, member)| member.may_be_asked(now));
-        let mut idle: Vec<_> = candidates
-            .filter_map(|(&app, member)| {
-                Some((member.rules.priority, member.presence.last_active?, app))
-            })
-            .filter(|&(_, last_active, _)| now >= last_active + SETTLE)
-            .collect();
-        idle.sort_by_key(|&key| Reverse(key));
-        idle.into_iter().map(|(.., app)| app).collect()
+        Idlers::new(candidates.filter_map(|(&app, member)| {
+            Some((member.rules.priority, member.presence.last_active?, app))
+        }))
     }
 
     fn find_shortage(&self) -> Option<Limit> {
