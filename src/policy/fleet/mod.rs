@@ -127,8 +127,8 @@ pub struct Fleet {
     shortage: Option<Limit>,
     /// Since when any limit has been passed.
     excess_since: Option<Instant>,
-    /// No further app is stopped for a shortage before this time, when a reading shows the effect.
-    shed_at: Option<Instant>,
+    /// The app that was last asked to give way for that, and when it was last seen leaving.
+    shed: Option<(usize, Instant)>,
     preservation: Preservation,
 }
 
@@ -143,7 +143,7 @@ impl Fleet {
             machine: None,
             shortage: None,
             excess_since: None,
-            shed_at: None,
+            shed: None,
             preservation: Preservation::default(),
         }
     }

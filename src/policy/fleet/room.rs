@@ -79,12 +79,12 @@ impl Fleet {
             .shortage
             .or((running.saturating_sub(freeing) > max_running).then_some(Limit::MaxRunning));
         self.excess_since = excess.map(|_| excess_since);
-        if let Some(limit) =
-            excess.filter(|_| freeing == 0 && self.shed_at.is_none_or(|at| now >= at))
+        let awaits_effect = self.awaits_effect(now);
+        if let Some(limit) = excess.filter(|_| freeing == 0 && !awaits_effect)
             && let Choice::App(app) = idle.take(excess_since, now)
         {
             freeing += 1;
-            self.shed_at = Some(now + READING_PERIOD);
+            self.shed = Some((app, now));
             let to = wants
                 .first()
                 .filter(|(_, want, _)| want.urgent)
@@ -118,7 +118,8 @@ impl Fleet {
                 }
                 (Obstacle::Holder(holder), passing)
             } else if let Some(limit) = self.shortage.filter(|_| !has_room) {
-                let is_shedding = freeing > 0 || idle.choose(want.since, now) != Choice::Nobody;
+                let is_shedding =
+                    freeing > 0 || awaits_effect || idle.choose(want.since, now) != Choice::Nobody;
                 (Obstacle::Limit(limit), is_shedding)
             } else if !has_room && running >= max_running {
                 let choice = (want.urgent && freeing == 0).then(|| idle.take(want.since, now));
@@ -176,6 +177,19 @@ impl Fleet {
                 .values()
                 .any(|member| member.presence.last_active.is_some());
         (waiting || can_shed).then_some(now + RETRY)
+    }
+
+    /// Whether an app has given way and no reading shows that yet. One that has declined is
+    /// not waited for, or a few busy apps would shield the idle ones behind them.
+    fn awaits_effect(&mut self, now: Instant) -> bool {
+        self.shed = self
+            .shed
+            .and_then(|(app, at)| match self.members.get(&app) {
+                Some(member) if member.presence.staying => None,
+                Some(member) if member.presence.awake => Some((app, now)),
+                Some(_) | None => (now < at + READING_PERIOD).then_some((app, at)),
+            });
+        self.shed.is_some()
     }
 
     fn ask(&mut self, app: usize, now: Instant, ruling: Ruling, rulings: &mut Vec<Ruling>) {
