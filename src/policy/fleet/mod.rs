@@ -129,6 +129,8 @@ pub struct Fleet {
     excess_since: Option<Instant>,
     /// The app that was last asked to give way for that, and when it was last seen leaving.
     shed: Option<(usize, Instant)>,
+    /// When a start last went ahead of its turn.
+    favoured_at: Option<Instant>,
     preservation: Preservation,
 }
 
@@ -144,6 +146,7 @@ impl Fleet {
             shortage: None,
             excess_since: None,
             shed: None,
+            favoured_at: None,
             preservation: Preservation::default(),
         }
     }

@@ -49,8 +49,14 @@ impl Fleet {
         if wants.is_empty() && self.shortage.is_none() && self.limits.max_running.is_none() {
             return None;
         }
-        wants.sort_by_key(|&(_, want, priority)| {
-            (Reverse(want.urgent), Reverse(priority), want.since)
+        let favourite = self.favourite(now);
+        wants.sort_by_key(|&(app, want, priority)| {
+            (
+                Reverse(want.urgent),
+                Reverse(priority),
+                Some(app) != favourite,
+                want.since,
+            )
         });
         let holders = self.holders();
 
@@ -149,6 +155,9 @@ impl Fleet {
             } else {
                 running += usize::from(!has_room);
                 starting += usize::from(takes_slot(&rules));
+                if Some(app) == favourite {
+                    self.favoured_at = Some(now);
+                }
                 rulings.push(Ruling::Start(app));
                 continue;
             };
@@ -177,6 +186,25 @@ impl Fleet {
                 .values()
                 .any(|member| member.presence.last_active.is_some());
         (waiting || can_shed).then_some(now + RETRY)
+    }
+
+    /// The app that an overdue start is most likely waiting for: the latest to want a slot since
+    /// that start began. There is one in each `SLOT` at most, so that the others are not starved.
+    fn favourite(&self, now: Instant) -> Option<usize> {
+        let starts = self
+            .members
+            .values()
+            .filter_map(|member| member.presence.starting_since);
+        let overdue = starts.min().filter(|&began| {
+            now >= began + SLOT && self.favoured_at.is_none_or(|at| now >= at + SLOT)
+        })?;
+        self.members
+            .iter()
+            .filter(|(_, member)| member.obstacle == Some(Obstacle::MaxStarting))
+            .filter_map(|(&app, member)| Some((member.presence.want?.since, app)))
+            .max()
+            .filter(|&(since, _)| since >= overdue)
+            .map(|(_, app)| app)
     }
 
     /// Whether an app has given way and no reading shows that yet. One that has declined is
