@@ -178,7 +178,8 @@ impl Fleet {
             {
                 rulings.push(Ruling::Wait(app, obstacle));
             }
-            waiting = true;
+            // Only these waits can end by the passing of time.
+            waiting |= want.urgent || obstacle == Obstacle::MaxStarting;
         }
         let can_shed = excess.is_some()
             && self
