@@ -3,6 +3,7 @@
 //! | Path        | Before the answer                                        |
 //! |-------------|----------------------------------------------------------|
 //! | `/hold`     | records `hold` and waits at the gate                     |
+//! | `/health`   | records `check`; the answer is 500 while it is sick      |
 //! | `/say/TEXT` | prints `out TEXT` to stdout and `err TEXT` to stderr     |
 //! | `/print/N`  | prints N kilobytes                                       |
 //! | `/notify/M` | sends M to NOTIFY_SOCKET, a line for each comma          |
@@ -17,7 +18,7 @@ use nix::sys::signal::{Signal, raise};
 use serde_json::json;
 use socket2::Socket;
 
-use crate::{Server, journal, notify};
+use crate::{Server, health, journal, notify};
 
 /// Serves one connection to its end, and returns the number of answers.
 pub fn converse(server: &Server, listener: usize, mut client: &Socket) -> u64 {
@@ -31,6 +32,13 @@ pub fn converse(server: &Server, listener: usize, mut client: &Socket) -> u64 {
             journal::record("too early");
             let _ = client.write_all(b"HTTP/1.1 500 Loading\r\nContent-Length: 0\r\n\r\n");
             break;
+        }
+        if request.contains(" /health ") {
+            journal::record("check");
+            if health::is_sick() {
+                let _ = client.write_all(b"HTTP/1.1 500 Sick\r\nContent-Length: 0\r\n\r\n");
+                break;
+            }
         }
         act_on(request.split(' ').nth(1).unwrap_or_default());
         let body = describe(server, listener, client);

@@ -3,6 +3,7 @@
 //! It records what happens to it in the journal and can be made to wait at the gate, so that a
 //! test never has to guess at timing. Both are files in the folder that `TEST_ROOT` names.
 
+mod health;
 mod http;
 mod journal;
 mod notify;
@@ -75,6 +76,9 @@ struct Options {
     /// Answer 500 until the gate opens; then print `now serving` and send READY=1
     #[arg(long)]
     loading: bool,
+    /// Send WATCHDOG=1 while healthy
+    #[arg(long)]
+    heartbeat: bool,
     #[arg(long)]
     udp: bool,
     #[arg(long, hide = true)]
@@ -129,6 +133,9 @@ fn main() -> Result<()> {
         notify::send(fields);
     }
     journal::record("start");
+    if server.options.heartbeat {
+        thread::spawn(health::beat);
+    }
     if server.options.loading {
         let server = Arc::clone(&server);
         thread::spawn(move || server.load());

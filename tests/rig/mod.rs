@@ -6,6 +6,7 @@
 mod binaries;
 mod client;
 mod datagrams;
+mod fleet;
 mod flood;
 mod host;
 mod journal;
@@ -19,6 +20,7 @@ mod wait;
 
 pub use client::{Address, Connection, Facts, Reply};
 pub use datagrams::UdpClient;
+pub use fleet::serve_all;
 pub use flood::{Flood, Load, Tally};
 pub use host::Host;
 pub use port::Port;

@@ -19,6 +19,7 @@ mod init;
 mod lifecycle;
 pub mod manager;
 mod metrics;
+mod overload;
 mod recipes;
 mod relay;
 mod site;
