@@ -1,6 +1,7 @@
 //! Asks a server whether it is there, or whether it answers a GET with a status below 400.
 
 use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
@@ -76,6 +77,9 @@ impl Probe {
                     (self.deadline, self.stage) = (now + *hold, Stage::Holding)
                 }
                 Question::Get(path) => {
+                    // A probe that is given up ends in a reset. Otherwise a server that hangs
+                    // would keep its end, and seem to hold a client.
+                    let _ = self.server.set_linger(Some(Duration::ZERO));
                     let request = format!(
                         "GET {path} HTTP/1.1\r\nHost: localhost\r\nUser-Agent: zso\r\nConnection: close\r\n\r\n"
                     );
@@ -108,6 +112,8 @@ impl Probe {
             };
             if verdict.is_some() {
                 (self.verdict, self.stage) = (verdict, Stage::Finishing);
+                // Some servers wait for a further request, whatever this one said.
+                let _ = self.server.shutdown(Shutdown::Write);
             }
         }
         Next::Again

@@ -122,6 +122,7 @@ impl Supervisor {
         if !self.begin_check(run_id) {
             return;
         }
+        self.end_probe(run_id);
         let entry = &mut self.apps[run_id.app];
         let server = match entry
             .listeners
@@ -136,19 +137,13 @@ impl Supervisor {
         let Ok(server) = server else {
             return self.finish_check(run_id, checking, false);
         };
+        let peer = Peer::of(&server);
+        let probe = Probe::new(server, question, Instant::now() + timeout);
+        let index = self.serve(Service::Probe(probe, checking), Some(run_id));
         if let Some(run) = self.run_mut(run_id) {
-            run.probe = Some(Peer::of(&server));
+            (run.probe, run.probe_client) = (Some(peer), index);
         }
-        if self
-            .serve(
-                Service::Probe(
-                    Probe::new(server, question, Instant::now() + timeout),
-                    checking,
-                ),
-                Some(run_id),
-            )
-            .is_none()
-        {
+        if index.is_none() {
             self.finish_check(run_id, checking, false);
         }
     }

@@ -172,6 +172,19 @@ impl Supervisor {
         }
     }
 
+    /// Only an instance's last probe is told apart from its clients, so no earlier one may stay.
+    pub(super) fn end_probe(&mut self, run: RunId) {
+        let index = self.run_mut(run).and_then(|run| run.probe_client.take());
+        let is_probe = |client: &Client| {
+            client.run == Some(run) && matches!(client.service, Service::Probe(..))
+        };
+        if let Some(index) =
+            index.filter(|&index| self.clients.open.get(index).is_some_and(is_probe))
+        {
+            self.close_client(index);
+        }
+    }
+
     fn close_client(&mut self, index: usize) {
         self.reactor.set_timer(Source::Client(index), None);
         let Client { run, inode, .. } = self.clients.open.remove(index);

@@ -77,6 +77,8 @@ pub struct Run {
     pub checked_at: Option<Instant>,
     /// How zso's last probe shows among its connections.
     pub probe: Option<Peer>,
+    /// The index among zso's clients that its last probe had.
+    pub probe_client: Option<usize>,
     pub frozen: bool,
     pub suspended: Tree,
     pub signalled: Tree,
@@ -124,6 +126,7 @@ impl Run {
             checking: false,
             checked_at: None,
             probe: None,
+            probe_client: None,
             frozen: false,
             suspended: Tree::default(),
             signalled: Tree::default(),
