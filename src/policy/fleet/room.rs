@@ -303,3 +303,55 @@ impl Fleet {
         usage.into_iter().find(is_short).map(|(limit, _)| limit)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroU64;
+
+    use super::super::{Machine, Presence};
+    use super::*;
+    use crate::config::{Limits, SelfPreservation};
+
+    /// Whether a waiting app may start, after each reading in turn.
+    fn starts<const N: usize>(limits: Limits, readings: [(u64, f64); N]) -> [bool; N] {
+        let mut fleet = Fleet::new(limits, SelfPreservation::default());
+        let mut now = Instant::now();
+        let want = Some(Want {
+            since: now,
+            urgent: true,
+            incumbent: false,
+        });
+        fleet.update(
+            0,
+            Presence {
+                want,
+                ..Presence::default()
+            },
+            &Arc::default(),
+        );
+        readings.map(|(free_memory, load)| {
+            now += READING_PERIOD;
+            fleet
+                .decide(now, Some(Machine { free_memory, load }))
+                .contains(&Ruling::Start(0))
+        })
+    }
+
+    #[test]
+    fn a_shortage_lasts_until_its_limit_is_left_well_behind() {
+        let expected = [true, false, false, true, true];
+        let memory = Limits {
+            min_free_memory: NonZeroU64::new(1000),
+            ..Limits::default()
+        };
+        let readings = [1010, 990, 1010, 1200, 1010].map(|free| (free, 0.0));
+        assert_eq!(starts(memory, readings), expected);
+
+        let load = Limits {
+            max_load: Some(4.0),
+            ..Limits::default()
+        };
+        let readings = [3.9, 4.1, 3.9, 3.5, 3.9].map(|load| (0, load));
+        assert_eq!(starts(load, readings), expected);
+    }
+}
