@@ -256,7 +256,10 @@ impl Fleet {
             .iter()
             .filter(|(_, member)| member.may_be_asked(now));
         Idlers::new(candidates.filter_map(|(&app, member)| {
-            Some((member.rules.priority, member.presence.last_active?, app))
+            // zso may not have seen yet that it is ready, and has served its one client.
+            let is_starting = member.presence.starting_since.is_some() && !member.rules.keep_awake;
+            let last_active = member.presence.last_active.or(is_starting.then_some(now))?;
+            Some((member.rules.priority, last_active, app))
         }))
     }
 
