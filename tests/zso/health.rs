@@ -63,15 +63,15 @@ fn an_evicted_instance_finishes_its_requests() {
 
 #[test]
 fn a_hung_instance_is_replaced_and_its_queue_served_by_the_next() {
-    let (project, web) = serve("test-server", &by_http(""));
+    // It serves one client at a time, so a request that never ends hangs it.
+    let (project, web) = serve(
+        "test-server --exit-after 1000",
+        &by_http("drainTimeout = 1"),
+    );
     let old = web.get("/").pid();
-    project.wait_for_state("web", "running");
-    processes::signal(old, Signal::SIGSTOP);
-    wait_until("the hang", || {
-        processes::read(old, "status").contains("(stopped)")
-    });
+    let _endless = project.request_in_flight(&web);
     assert_ne!(web.get("/").pid(), old);
-    wait_for_replacement(&project, old);
+    assert_eq!(project.app("web").last_stop.as_deref(), Some("unhealthy"));
 }
 
 #[test]

@@ -113,6 +113,19 @@ fn past_the_memory_limit_only_as_many_go_as_must() {
 }
 
 #[test]
+fn busy_apps_do_not_shield_an_idle_one_from_the_memory_limit() {
+    let apps = [("a", LOW), ("b", LOW), ("c", LOW), ("big", HIGH)];
+    let (project, [busy @ .., big]) = serve_all("[limits]\nmemory = '50MB'", apps);
+    let held = busy.map(|app| project.request_in_flight(&app));
+    big.get("/grow/60");
+    project.wait_for_state("big", "asleep");
+    project.open_gate();
+    for client in held {
+        client.reply().served();
+    }
+}
+
+#[test]
 fn a_machine_that_is_short_of_memory_starts_nothing_until_the_limit_is_lifted() {
     let limit = "minFreeMemory = '1000TB'";
     let (project, [low, api]) =

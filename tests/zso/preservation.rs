@@ -1,6 +1,6 @@
 //! Self-preservation: a lone failure is evicted, and a mass failure is not.
 
-use crate::rig::{Project, holds_for, processes, serve_all, wait_until};
+use crate::rig::{Project, assert_mentions, holds_for, processes, serve_all, wait_until};
 
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 const TIMES: &str = "interval = 0.5, lease = 2.5";
@@ -41,12 +41,18 @@ fn one_that_fails_alone_is_replaced() {
 
 #[test]
 fn four_that_fail_at_once_are_kept_loudly_until_they_recover() {
-    let (project, pids) = five(TIMES, "");
+    let ports = Project::new();
+    let admin = ports.address();
+    let (project, pids) = five(TIMES, &format!("[admin]\nlisten = '{admin}'"));
     pids[..4].iter().for_each(|pid| project.sicken(pid));
     wait_until("self-preservation", || is_preserving(&project));
     holds_for(4.0, "all are kept", || all_live(&pids));
     project.zso("status").says(&["self-preservation is on"]);
     project.wait_for_log("a", &["self-preservation is on", "of 5"]);
+    assert_mentions(
+        &admin.get("/metrics").body,
+        &["\nzso_self_preservation 1\n"],
+    );
 
     pids[..4].iter().for_each(|pid| project.heal(pid));
     wait_until("its end", || !is_preserving(&project));
