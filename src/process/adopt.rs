@@ -171,7 +171,7 @@ impl Adopter {
         match (chosen, &asked) {
             // Letting it through would open an address that the user did not ask for.
             (None, &SocketName::Inet(asked)) => {
-                self.replace(call, fd, decoy(is_udp)?.as_fd(), findings)?;
+                self.replace(call, fd, decoy(asked, is_udp)?.as_fd(), findings)?;
                 findings.push(Finding::Decoy(asked));
             }
             (chosen, _) => {
@@ -267,13 +267,21 @@ fn is_offered(caller: Caller, dir: RawFd, path: u64, offers: &[Offer<'_>]) -> bo
         .is_some_and(|path| at_path(caller, dir, &path, offers).is_some())
 }
 
-fn decoy(is_udp: bool) -> io::Result<Socket> {
+/// Of the family that was asked for, since apps go on to set that family's options.
+fn decoy(asked: SocketAddr, is_udp: bool) -> io::Result<Socket> {
     let decoy = Socket::new(
-        Domain::IPV4,
+        Domain::for_address(asked),
         if is_udp { Type::DGRAM } else { Type::STREAM },
         None,
     )?;
-    decoy.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+    let loopback = if asked.is_ipv6() {
+        // ::1 may be switched off; the mapped address is always there.
+        decoy.set_only_v6(false)?;
+        SocketAddr::from((Ipv4Addr::LOCALHOST.to_ipv6_mapped(), 0))
+    } else {
+        SocketAddr::from((Ipv4Addr::LOCALHOST, 0))
+    };
+    decoy.bind(&loopback.into())?;
     make_unreachable(decoy.as_fd())?;
     Ok(decoy)
 }
