@@ -219,6 +219,7 @@ impl Instance {
 
     /// An app that is stopping by itself accepts no more, and needs no signal.
     pub(super) fn stop_by_itself(&mut self, turn: &mut Turn<'_>) {
+        self.says_stopping = true;
         if let Phase::Running = self.phase {
             self.condemn(
                 Doom {

@@ -78,6 +78,8 @@ pub struct Instance {
     exit: Option<Exit>,
     signed: bool,
     shut: bool,
+    /// It has sent `STOPPING=1`, perhaps before a look showed it to be ready.
+    says_stopping: bool,
     /// Unless it accepts a connection by then, it has ended, well or with this failure.
     doubt: Option<(Instant, Option<Failure>)>,
     /// Until when it may still be working on what it has, though zso can see nothing.

@@ -39,6 +39,7 @@ impl Instance {
             exit: None,
             signed: false,
             shut: false,
+            says_stopping: false,
             doubt: None,
             occupied_until: turn.now,
             unfrozen_until: turn.now,
@@ -80,6 +81,9 @@ impl Instance {
         if let Phase::Starting = self.phase {
             self.phase = Phase::Running;
             turn.hook(self.lane, Hook::Ready, None);
+            if self.says_stopping {
+                self.stop_by_itself(turn);
+            }
         }
     }
 
