@@ -140,8 +140,8 @@ fn each_family_is_judged_by_its_own_entries_on_a_dual_stack_socket() {
 }
 
 #[test]
-fn a_long_list_holds_to_its_last_entry() {
-    let list: Vec<_> = (1..=200).map(|n| format!("127.{n}.0.1")).collect();
+fn the_longest_list_holds_to_its_last_entry() {
+    let list: Vec<_> = (1..=64).map(|n| format!("127.{n}.0.1")).collect();
     for handoff in ["auto", "connection"] {
         let keys = format!("handoff = '{handoff}'\nallowFrom = {list:?}");
         let (command, ask): (_, fn(Connection)) = match handoff {
@@ -149,9 +149,9 @@ fn a_long_list_holds_to_its_last_entry() {
             _ => ("cat", echo),
         };
         enforced_or_refused(command, &keys, |_, web| {
-            web.assert_turns_away("127.201.0.1");
+            web.assert_turns_away("127.65.0.1");
             ask(web.connect_from("127.1.0.1"));
-            ask(web.connect_from("127.200.0.1"));
+            ask(web.connect_from("127.64.0.1"));
         });
     }
 }
