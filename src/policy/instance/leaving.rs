@@ -228,6 +228,7 @@ impl Instance {
                 },
                 turn,
             );
+            turn.steer_away_from(self.lane);
             self.phase = Phase::Stopping {
                 since: turn.now,
                 remind_after: None,
