@@ -50,9 +50,18 @@ pub fn execute(file: Option<&Path>, Arguments { apps, one_app }: Arguments) -> R
     }
     let plan = Plan::new(file, one_app)?;
     let folder = &plan.folder;
+    let mut has_waited = false;
     // The winner of a race may yet fail, and then it is this command's turn again.
     loop {
         if let Some(running) = client::reach(folder, &apps, false)? {
+            // One that is stopping will not serve, so this start comes after it.
+            if running.snapshot.stopping {
+                if !std::mem::replace(&mut has_waited, true) {
+                    output::note(format_args!("waiting for zso ({}) to stop", running.holder));
+                }
+                std::thread::sleep(client::RETRY * 10);
+                continue;
+            }
             already_running(&running, &plan);
             return Ok(());
         }

@@ -31,6 +31,10 @@ impl Stall {
         self.stuck_since = (queue.waiting > 0).then(|| self.stuck_since.unwrap_or(now));
     }
 
+    pub fn is_served(&self) -> bool {
+        self.service == Service::Served
+    }
+
     /// When the queue will have stood still for too long.
     pub fn deadline(&self, patience: Option<Duration>) -> Option<Instant> {
         let patience = match self.service {

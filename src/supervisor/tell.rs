@@ -205,7 +205,10 @@ impl Supervisor {
             (Some(_), _) if !run.is_some_and(|run| run.signed) => {
                 ("it was ready", "gave no sign of being ready".to_owned())
             }
-            (_, Handoff::Proxy) => ("it listened", format!("nothing listened on {upstream}")),
+            (_, Handoff::Proxy) => (
+                "it took a connection",
+                format!("nothing listened on {upstream}"),
+            ),
             _ => (
                 "it accepted a connection",
                 "accepted no connection".to_owned(),

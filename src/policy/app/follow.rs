@@ -1,5 +1,6 @@
 //! Shows each instance the sight, and keeps the breaker by what comes of it.
 
+use std::mem::replace;
 use std::time::{Duration, Instant};
 
 use super::Facts;
@@ -25,16 +26,17 @@ impl Facts {
         let is_suspect = self.last_stop == Some(StopReason::Unhealthy)
             && turn.rules.health.is_some()
             && !instance.has_passed_check;
-        let outlived_window = !is_suspect && turn.now >= instance.began + turn.rules.breaker.window;
+        let is_old = !is_suspect && ready && turn.now >= instance.began + turn.rules.breaker.window;
+        // Once only: an old instance's long life is no credit to its replacements.
+        let did_well = (is_old && !had_failed || ready && ended.is_some() && failure.is_none())
+            && !replace(&mut instance.credited, true);
 
         // Under `connection` an instance is only zso's readiness to accept, and proves nothing.
         if ready && turn.rules.handoff != Handoff::Connection {
             if !was_ready {
                 self.close_breaker(turn);
             }
-            let did_well = outlived_window || ended.is_some() && failure.is_none();
-            // The old instance's long life is no credit to its replacements.
-            if !had_failed && alone && did_well && !self.is_being_replaced() {
+            if did_well {
                 self.breaker.forgive();
             }
         }
@@ -52,12 +54,6 @@ impl Facts {
             self.last_stop = Some(reason);
             self.cleaning += u8::from(turn.hook(lane, Hook::Stopped, Some(reason)));
         }
-    }
-
-    fn is_being_replaced(&self) -> bool {
-        self.all().any(|instance| {
-            !instance.is_leaving() && instance.doom.is_some_and(|doom| doom.is_replacement())
-        })
     }
 
     pub(super) fn note_failure(&mut self, lane: Lane, turn: &mut Turn<'_>) {
@@ -164,7 +160,7 @@ impl Facts {
             } else {
                 Gate::Closed
             };
-            if std::mem::replace(&mut instance.gate, gate) != gate {
+            if replace(&mut instance.gate, gate) != gate {
                 turn.actions.push(Action::Admit(lane, gate));
             }
         }

@@ -110,17 +110,21 @@ impl Facts {
                 instance.hurry(turn.now);
             }
         }
+    }
 
-        // Those who send clients are told first. And the seal would keep zso from relaying the
-        // clients that are held back for an instance, so it waits for that.
+    /// Turns new clients away, once those who send them have been told. The seal would keep zso
+    /// from relaying the clients that are held back for an instance, so it waits for that too.
+    pub(super) fn seal(&mut self, sight: &Sight, turn: &mut Turn<'_>) {
         let is_unattended = |lane| self.instances[lane].is_none() && sight.waiting(lane) > 0;
-        let will_relay = rules.holds_clients_back()
-            && self.will_serve(turn.now)
+        let will_serve = self.will_serve(turn.now)
+            && (self.all().next().is_some() || self.want().is_some() || self.cleaning > 0);
+        let will_relay = turn.rules.holds_clients_back()
+            && will_serve
             && Lane::BOTH.into_iter().any(is_unattended);
         if self.retiring.is_some()
             && !self.sealed
             && !will_relay
-            && !self.all().any(|instance| instance.owes_notice(rules))
+            && !self.all().any(|instance| instance.owes_notice(turn.rules))
         {
             self.sealed = true;
             turn.act(Action::Seal);

@@ -289,6 +289,7 @@ impl Facts {
                 }
                 self.hand_over(&sight, turn);
                 self.provide(&sight, had_instance, turn);
+                self.seal(&sight, turn);
                 return false;
             }
         }

@@ -130,9 +130,14 @@ impl Instance {
         alone: bool,
         turn: &mut Turn<'_>,
     ) {
-        if self.progress(connections, waiting, turn) == Progress::Waiting {
+        let progress = self.progress(connections, waiting, turn);
+        if progress == Progress::Waiting {
             self.busy.outdate();
-        } else if !self.heeds_busy() || self.busy.is_free(true, self.lane, turn) {
+        } else if !self.heeds_busy()
+            || self
+                .busy
+                .is_free(progress == Progress::Done, self.lane, turn)
+        {
             self.suspend(turn);
         } else if self.busy.is_busy() && alone {
             // One of its last clients has begun a job. New ones cannot wait for that.
@@ -181,11 +186,14 @@ impl Instance {
             Progress::Waiting => return self.resume(turn),
             Progress::Done => {}
             Progress::Overdue(unfinished) => {
-                if last && waiting > 0 {
-                    turn.act(Action::Refuse {
-                        lane: self.lane,
-                        address: None,
-                    });
+                // The next instance would not take those of an address that this one ignores.
+                for (address, stall) in self.stalls.iter().enumerate().filter(|_| waiting > 0) {
+                    if last || self.is_ready() && !self.is_abandoned() && !stall.is_served() {
+                        turn.act(Action::Refuse {
+                            lane: self.lane,
+                            address: Some(address),
+                        });
+                    }
                 }
                 if unfinished > 0 {
                     turn.act(Action::Tell(

@@ -68,6 +68,8 @@ pub struct Instance {
     /// Set in every phase from `Draining` on.
     pub doom: Option<Doom>,
     pub failure: Option<Failure>,
+    /// The breaker has been told that it did well.
+    pub credited: bool,
     pub gate: Gate,
     announcement: Announcement,
     /// From this time on it is taken to accept nothing more, and its queue is left to the next.
@@ -213,7 +215,7 @@ impl Instance {
             .map(|connections| &*connections[lane]);
         self.see_queues(sight, turn);
         self.see_readiness(sight, turn);
-        if let Some(reason) = self.see_exit(turn) {
+        if let Some(reason) = self.see_exit(sight, turn) {
             let clients = self.recycle.clients.saturating_sub(waiting.into());
             turn.act(Action::Tell(lane, Notice::Ended { reason, clients }));
             return Some(reason);

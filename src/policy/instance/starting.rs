@@ -32,6 +32,7 @@ impl Instance {
             ready_at: None,
             doom: None,
             failure: None,
+            credited: false,
             gate: Gate::Closed,
             announcement: Announcement::None,
             abandoned_at: None,

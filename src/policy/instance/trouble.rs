@@ -7,7 +7,7 @@ use crate::config::Settings;
 use crate::policy::doom::{Doom, Manner};
 use crate::policy::stall::Service;
 use crate::policy::{Action, Failure, Notice, Turn, earliest};
-use crate::protocol::{Connection, StopReason};
+use crate::protocol::{Connection, Sight, StopReason};
 
 /// How long an instance that seems to have ended gets to exit, or to show that it serves.
 const DOUBT: Duration = Duration::from_secs(1);
@@ -61,13 +61,19 @@ impl Instance {
         self.doubt.get_or_insert((now + DOUBT, failure));
     }
 
-    pub(super) fn see_exit(&mut self, turn: &mut Turn<'_>) -> Option<StopReason> {
+    pub(super) fn see_exit(&mut self, sight: &Sight, turn: &mut Turn<'_>) -> Option<StopReason> {
         let Exit { clean, gone } = self.exit.take()?;
+        // Were that no failure, it would be started again and again, for the same clients or
+        // as the same replacement.
+        let waiting = [self.lane, turn.front()].map(|lane| u64::from(sight.waiting(lane)));
+        let served_none = self.doom.is_none_or(|doom| doom.manner == Manner::Patient)
+            && (waiting != [0, 0] || turn.front() != self.lane)
+            && self.clients() <= waiting[0];
         if self.is_stopping() {
             if !gone {
                 turn.act(Action::Signal(self.lane));
             }
-        } else if !self.is_ready() && (gone || !clean) {
+        } else if !self.is_ready() && (gone || !clean) || gone && clean && served_none {
             self.fail(Failure::ExitedEarly, turn);
         } else if !clean {
             self.fail(Failure::Crashed, turn);
@@ -120,11 +126,14 @@ impl Instance {
         }
         for address in 0..self.stalls.len() {
             match self.stalls[address].expire(patience, turn.now) {
-                // zso takes from every address in turn, if `maxConnections` lets it.
-                Some(_) if turn.rules.handoff.zso_accepts() => {}
-                Some(Service::Served) if holds_none => self.fail(Failure::Hung, turn),
-                Some(Service::Served) | None => {}
-                Some(known @ (Service::Unknown | Service::Shunned)) => {
+                // Where zso accepts, it takes from every address in turn.
+                Some(known) if known == Service::Served || turn.rules.handoff.zso_accepts() => {
+                    if holds_none {
+                        self.fail(Failure::Hung, turn);
+                    }
+                }
+                None => {}
+                Some(known) => {
                     turn.act(Action::Refuse {
                         lane,
                         address: Some(address),

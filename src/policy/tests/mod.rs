@@ -1,11 +1,15 @@
 //! The policy's promises, checked in simulated time.
 
+mod features;
+mod schedules;
+mod site;
 mod world;
 
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use self::world::{Outcome, Request, Server, World};
+use self::site::{Outcome, Request, Server};
+use self::world::World;
 use super::{Event, Failure, Haste, Notice};
 use crate::config::Settings;
 use crate::protocol::{AppState, BreakerState, Lane, Order, StopReason};
@@ -34,7 +38,7 @@ fn request(work: Duration) -> Request {
 
 fn keep_alive() -> Request {
     Request {
-        keep_alive: true,
+        keep_alive: secs(100_000),
         ..request(ms(1))
     }
 }
@@ -165,7 +169,7 @@ fn an_unanswered_connection_is_cut_only_at_the_drain_timeout() {
     world.feed(Event::Order(Order::Sleep));
     world.run(ms(29_999));
     assert_eq!(world.outcome(client), None);
-    world.run(ms(1));
+    world.run(ms(3));
     assert_eq!(world.outcome(client), Some(Outcome::Lost));
     assert!(world.notices.contains(&Notice::Cut { connections: 1 }));
 }

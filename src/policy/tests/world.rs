@@ -1,343 +1,290 @@
-//! A model of the kernel, the supervisor and a server, in which the policy runs in simulated time.
+//! A model of the supervisor, in which the policy of some apps runs in simulated time.
 
-use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::config::Settings;
-use crate::policy::{Action, App, Event, News, Notice, Verdict};
-use crate::protocol::{AppState, Connection, Lane, PerLane, Queue, Sight, Stage};
+use fastrand::Rng;
 
-/// The server listens on the first address and ignores the second.
-const ADDRESSES: usize = 2;
+use super::site::{Request, Server, Site};
+use crate::config::{Limits, SelfPreservation, Settings};
+use crate::policy::{Action, Event, Fleet, Machine, Ruling, Verdict};
 
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Server {
-    pub boot: Duration,
-    /// It exits when it has booted, with success or not.
-    pub exits_at_boot: Option<bool>,
-    pub never_accepts: bool,
-    pub ignores_signal: bool,
-    /// It accepts this many and exits when it has served them.
-    pub quota: Option<usize>,
-}
+/// More turns than this at one instant is a policy that spins.
+const SPIN: usize = 10_000;
 
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Request {
-    pub address: usize,
-    pub work: Duration,
-    /// The client keeps the connection open after its answer.
-    pub keep_alive: bool,
-}
-
+/// A fault that is put between the policy and the world, to show that it would be noticed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
-    /// By the instance with this number, after this long.
-    Served(usize, Duration),
-    Fallback(Duration),
-    TurnedAway,
-    Lost,
-}
-
-struct Client {
-    request: Request,
-    came: Instant,
-    outcome: Option<Outcome>,
-}
-
-struct Process {
-    number: usize,
-    server: Server,
-    booted: Instant,
-    suspended: bool,
-    accepted: usize,
-    /// Each client with the time of its answer.
-    held: Vec<(usize, Instant)>,
-}
-
-#[derive(Default)]
-struct Socket {
-    /// `None` is the probe.
-    queue: VecDeque<Option<usize>>,
-    moved: bool,
+pub enum Sabotage {
+    NoSteering,
+    NoSuspension,
+    BlindToConnections,
+    NoFallback,
+    AlwaysOverlap,
+    NoExclusion,
+    EndlessCooldown,
+    AlwaysAwake,
+    DeafToChecks,
 }
 
 pub struct World {
-    pub app: App,
-    pub rules: Settings,
-    pub server: Server,
-    pub starts: usize,
-    pub notices: Vec<Notice>,
-    now: Instant,
-    front: Lane,
-    sealed: bool,
-    sockets: [PerLane<Socket>; ADDRESSES],
-    processes: PerLane<Option<Process>>,
-    clients: Vec<Client>,
-    /// Exits that the policy has yet to hear of.
-    exits: Vec<Event>,
+    pub sites: Vec<Site>,
+    pub fleet: Fleet,
+    pub machine: Machine,
+    pub rulings: Vec<Ruling>,
+    pub now: Instant,
+    pub dice: Rng,
+    /// How often in 100 a client comes between a look and what is done about it.
+    pub races: u32,
+    pub sabotage: Option<Sabotage>,
+}
+
+/// Most tests have one app.
+impl Deref for World {
+    type Target = Site;
+
+    fn deref(&self) -> &Site {
+        &self.sites[0]
+    }
+}
+
+impl DerefMut for World {
+    fn deref_mut(&mut self) -> &mut Site {
+        &mut self.sites[0]
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        let breach = self.breach();
+        assert!(std::thread::panicking() || breach.is_none(), "{breach:?}");
+    }
 }
 
 impl World {
     pub fn new(rules: Settings, server: Server) -> World {
+        World::of(vec![Site::new(rules, server)], Limits::default())
+    }
+
+    pub fn of(sites: Vec<Site>, limits: Limits) -> World {
         World {
-            app: App::default(),
-            rules,
-            server,
-            starts: 0,
-            notices: Vec::new(),
+            sites,
+            fleet: Fleet::new(limits, SelfPreservation::default()),
+            machine: Machine {
+                free_memory: u64::MAX,
+                load: 0.0,
+            },
+            rulings: Vec::new(),
             now: Instant::now(),
-            front: Lane::A,
-            sealed: false,
-            sockets: Default::default(),
-            processes: PerLane::default(),
-            clients: Vec::new(),
-            exits: Vec::new(),
+            dice: Rng::with_seed(0),
+            races: 0,
+            sabotage: None,
         }
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        self.app.deadline(self.now, &self.rules)
-    }
-
-    pub fn state(&self) -> AppState {
-        self.app.state(&self.rules)
-    }
-
-    pub fn outcome(&self, client: usize) -> Option<Outcome> {
-        self.clients[client].outcome
+    /// The first promise that has been broken since the last call.
+    pub fn breach(&mut self) -> Option<String> {
+        let breaches = self
+            .sites
+            .iter_mut()
+            .enumerate()
+            .flat_map(|(app, site)| site.breaches.drain(..).map(move |breach| (app, breach)));
+        breaches
+            .map(|(app, breach)| format!("app {app}: {breach}"))
+            .collect::<Vec<_>>()
+            .into_iter()
+            .next()
     }
 
     pub fn connect(&mut self, request: Request) -> usize {
-        let (client, lane) = (self.clients.len(), self.front);
-        let outcome = self.sealed.then_some(Outcome::TurnedAway);
-        self.clients.push(Client {
-            request,
-            came: self.now,
-            outcome,
-        });
-        if !self.sealed {
-            self.sockets[request.address][lane]
-                .queue
-                .push_back(Some(client));
-            let awake = self.processes[lane].is_some();
-            self.feed(if awake {
-                Event::On(lane, News::Arrived { clients: 1 })
-            } else {
-                Event::Nudge
-            });
-            self.run(Duration::ZERO);
-        }
+        self.connect_to(0, request)
+    }
+
+    pub fn connect_to(&mut self, app: usize, request: Request) -> usize {
+        let client = self.sites[app].connect(request, self.dice.u32(..1000), self.now);
+        self.run(Duration::ZERO);
         client
+    }
+
+    pub fn feed(&mut self, event: Event) {
+        self.events.push_back(event);
+        self.run(Duration::ZERO);
+    }
+
+    /// The rules as the policy is given them.
+    fn rules(&self, app: usize) -> Arc<Settings> {
+        let mut rules = self.sites[app].rules.clone();
+        match self.sabotage {
+            Some(Sabotage::AlwaysOverlap) => Arc::make_mut(&mut rules).overlap = true,
+            Some(Sabotage::NoExclusion) => Arc::make_mut(&mut rules).exclusive = None,
+            Some(Sabotage::EndlessCooldown) => {
+                Arc::make_mut(&mut rules).breaker.cooldown = Duration::from_secs(1 << 30)
+            }
+            _ => {}
+        }
+        rules
+    }
+
+    fn deadline_of(&self, app: usize) -> Option<Instant> {
+        self.sites[app].app.deadline(self.now, &self.rules(app))
+    }
+
+    /// When the supervisor's loop would wake by itself.
+    pub fn deadline(&self) -> Option<Instant> {
+        let tick = (self.sabotage == Some(Sabotage::AlwaysAwake))
+            .then(|| self.now + Duration::from_secs(3600));
+        (0..self.sites.len())
+            .filter_map(|app| self.deadline_of(app))
+            .chain(self.fleet.deadline())
+            .chain(tick)
+            .min()
     }
 
     /// Lets time pass, from one thing that happens to the next.
     pub fn run(&mut self, span: Duration) {
         let end = self.now + span;
         loop {
-            Lane::BOTH.into_iter().for_each(|lane| self.serve(lane));
-            if let Some(exit) = self.exits.pop() {
-                self.feed(exit);
-                continue;
-            }
-            let deadline = self.deadline();
-            if deadline.is_some_and(|deadline| deadline <= self.now) {
-                self.feed(Event::Nudge);
-                assert!(
-                    self.deadline().is_none_or(|next| next > self.now),
-                    "the policy spins"
-                );
-                continue;
-            }
+            self.settle();
+            self.check();
             if self.now == end {
                 return;
             }
-            let processes = self.processes.0.iter().flatten();
-            let times = processes.flat_map(|process| {
-                process
-                    .held
-                    .iter()
-                    .map(|&(_, at)| at)
-                    .chain([process.booted])
-            });
-            self.now = times
-                .chain(deadline)
-                .filter(|&at| at > self.now)
-                .fold(end, Instant::min);
-        }
-    }
-
-    fn serve(&mut self, lane: Lane) {
-        let now = self.now;
-        let Some(process) = self.processes[lane]
-            .as_mut()
-            .filter(|p| !p.suspended && now >= p.booted)
-        else {
-            return;
-        };
-        if let Some(clean) = process.server.exits_at_boot {
-            return self.exit(lane, clean);
-        }
-        let socket = &mut self.sockets[0][lane];
-        while !process.server.never_accepts
-            && process.server.quota != Some(process.accepted)
-            && let Some(entry) = socket.queue.pop_front()
-        {
-            socket.moved = true;
-            process.accepted += usize::from(entry.is_some());
-            process
-                .held
-                .extend(entry.map(|client| (client, now + self.clients[client].request.work)));
-        }
-        process.held.retain(|&(client, answered)| {
-            let client = &mut self.clients[client];
-            if now >= answered {
-                client
-                    .outcome
-                    .get_or_insert(Outcome::Served(process.number, now - client.came));
-            }
-            now < answered || client.request.keep_alive
-        });
-        if process.server.quota == Some(process.accepted) && process.held.is_empty() {
-            self.exit(lane, true);
-        }
-    }
-
-    pub fn exit(&mut self, lane: Lane, clean: bool) {
-        let Some(process) = self.processes[lane].take() else {
-            return;
-        };
-        for (client, _) in process.held {
-            self.clients[client].outcome.get_or_insert(Outcome::Lost);
-        }
-        self.exits
-            .push(Event::On(lane, News::Exited { clean, gone: true }));
-    }
-
-    pub fn feed(&mut self, event: Event) {
-        let mut events = VecDeque::from([event]);
-        let mut look = None;
-        while let Some(event) = events
-            .pop_front()
-            .or_else(|| look.take().map(|deep| Event::Seen(self.look(deep))))
-        {
-            for action in self.app.handle(event, self.now, &self.rules) {
-                match action {
-                    Action::Look { connections } => look = look.max(Some(connections)),
-                    action => events.extend(self.act(action)),
-                }
-            }
-        }
-        if self.app.presence(&self.rules).want.is_some() {
-            self.feed(Event::Verdict(Verdict::Start));
-        }
-    }
-
-    fn look(&mut self, with_connections: bool) -> Sight {
-        let queue = |socket: &mut Socket| Queue {
-            waiting: socket.queue.iter().flatten().count() as u32,
-            moved: std::mem::take(&mut socket.moved),
-            ..Queue::default()
-        };
-        let queues = self
-            .sockets
-            .iter_mut()
-            .map(|lanes| PerLane(lanes.0.each_mut().map(queue)))
-            .collect();
-        let connection = |&(client, answered): &(usize, Instant)| {
-            let stage = match self.now.checked_duration_since(answered) {
-                Some(_) => Stage::Answered {
-                    since_request: self.now - self.clients[client].came,
-                },
-                None => Stage::Unanswered,
-            };
-            Connection {
-                id: client as u64,
-                stage,
-                silent: self.now.saturating_duration_since(answered),
-            }
-        };
-        let held = |process: &Option<Process>| {
-            process
+            let changes = self
+                .sites
                 .iter()
-                .flat_map(|p| &p.held)
-                .map(connection)
-                .collect()
-        };
-        Sight {
-            queues,
-            connections: with_connections.then(|| PerLane(self.processes.0.each_ref().map(held))),
+                .filter_map(|site| site.next_change(self.now));
+            self.jump_to(changes.chain(self.deadline()).fold(end, Instant::min));
         }
     }
 
-    fn act(&mut self, action: Action) -> Option<Event> {
-        match action {
-            Action::Look { .. } | Action::Remind(_) => {}
-            Action::Steer(lane, _) => self.front = lane,
-            Action::Admit(..)
-            | Action::Freeze(_)
-            | Action::AskBusy(_)
-            | Action::CheckHealth(_)
-            | Action::Hook(..) => unreachable!("{action:?}"),
-            Action::Seal => self.sealed = true,
-            Action::Start(lane) => {
-                assert!(
-                    self.processes.0.iter().all(Option::is_none),
-                    "two instances at once"
-                );
-                self.starts += 1;
-                let (number, server) = (self.starts, self.server);
-                let booted = self.now + server.boot;
-                self.processes[lane] = Some(Process {
-                    number,
-                    server,
-                    booted,
-                    suspended: false,
-                    accepted: 0,
-                    held: Vec::new(),
-                });
-                let clients = self
-                    .sockets
-                    .iter()
-                    .flat_map(|lanes| &lanes[lane].queue)
-                    .flatten()
-                    .count() as u32;
-                return Some(Event::On(lane, News::Arrived { clients }));
-            }
-            Action::Probe(lane) => {
-                let queues = self.sockets.iter_mut().map(|lanes| &mut lanes[lane].queue);
-                queues
-                    .filter(|queue| queue.is_empty())
-                    .for_each(|queue| queue.push_back(None));
-            }
-            Action::Refuse { lane, address } => {
-                for index in address.map_or(0..ADDRESSES, |index| index..index + 1) {
-                    for client in self.sockets[index][lane].queue.drain(..).flatten() {
-                        self.clients[client].outcome =
-                            Some(Outcome::Fallback(self.now - self.clients[client].came));
-                    }
-                }
-            }
-            Action::Relay(lane) => {
-                for lanes in &mut self.sockets {
-                    let stragglers = std::mem::take(&mut lanes[lane].queue);
-                    lanes[self.front].queue.extend(stragglers);
-                }
-            }
-            Action::Suspend(lane) => {
-                self.processes[lane].as_mut()?.suspended = true;
-                return Some(Event::On(lane, News::Suspended { all: true }));
-            }
-            Action::Resume(lane) => self.processes[lane].as_mut()?.suspended = false,
-            Action::Signal(lane) => {
-                let process = self.processes[lane].as_mut()?;
-                process.suspended = false;
-                if !process.server.ignores_signal {
-                    self.exit(lane, true);
-                }
-            }
-            Action::Kill(lane) => self.exit(lane, false),
-            Action::Tell(_, notice) => self.notices.push(notice),
+    pub fn run_until(&mut self, longest: Duration, is_done: impl Fn(&World) -> bool) {
+        let end = self.now + longest;
+        self.run(Duration::ZERO);
+        while self.now < end && !is_done(self) {
+            self.run(Duration::from_secs(1));
         }
-        None
+    }
+
+    /// Moves the clock while nothing runs, and fires the timers that have passed.
+    pub fn jump_to(&mut self, time: Instant) {
+        for app in 0..self.sites.len() {
+            let is_due = self
+                .deadline_of(app)
+                .is_some_and(|deadline| deadline <= time);
+            self.sites[app]
+                .events
+                .extend(is_due.then_some(Event::Nudge));
+        }
+        self.now = time;
+    }
+
+    fn settle(&mut self) {
+        for _ in 0..SPIN {
+            let now = self.now;
+            self.sites.iter_mut().for_each(|site| site.step(now));
+            if let Some(app) = self.sites.iter().position(|site| !site.events.is_empty()) {
+                self.turn(app);
+            } else if self.fleet.is_due(now) {
+                self.arbitrate();
+            } else if let Some(app) =
+                (0..self.sites.len()).find(|&app| self.deadline_of(app).is_some_and(|at| at <= now))
+            {
+                self.sites[app].events.push_back(Event::Nudge);
+            } else {
+                return;
+            }
+        }
+        panic!(
+            "the policy spins: {:#?}",
+            self.sites.iter().map(|site| &site.app).collect::<Vec<_>>()
+        );
+    }
+
+    /// Feeds an app all its news, and then the look that it asks for.
+    fn turn(&mut self, app: usize) {
+        let (now, rules, mut look) = (self.now, self.rules(app), None);
+        let site = &mut self.sites[app];
+        for _ in 0..SPIN {
+            let event = match (site.events.pop_front(), look.take()) {
+                (Some(event), wanted) => {
+                    look = wanted;
+                    event
+                }
+                (None, Some(connections)) => {
+                    let mut sight = site.look(connections, now);
+                    if self.sabotage == Some(Sabotage::BlindToConnections) {
+                        sight
+                            .connections
+                            .iter_mut()
+                            .flat_map(|held| &mut held.0)
+                            .for_each(Vec::clear);
+                    }
+                    if self.dice.u32(..100) < self.races {
+                        site.connect(
+                            Request {
+                                work: Duration::from_millis(50),
+                                ..Request::default()
+                            },
+                            self.dice.u32(..1000),
+                            now,
+                        );
+                        site.step(now);
+                    }
+                    Event::Seen(sight)
+                }
+                (None, None) => return self.fleet.update(app, site.app.presence(&rules), &rules),
+            };
+            for action in site.app.handle(event, now, &rules) {
+                match (action, self.sabotage) {
+                    (Action::Look { connections }, _) => look = look.max(Some(connections)),
+                    (Action::Steer(..), Some(Sabotage::NoSteering))
+                    | (Action::Refuse { .. }, Some(Sabotage::NoFallback))
+                    | (Action::CheckHealth(_), Some(Sabotage::DeafToChecks)) => {}
+                    (Action::Suspend(lane), Some(Sabotage::NoSuspension)) => {
+                        site.act(Action::Signal(lane), now)
+                    }
+                    (action, _) => site.act(action, now),
+                }
+            }
+            site.observe(now);
+        }
+        panic!("the policy spins: {:#?}", site.app);
+    }
+
+    fn arbitrate(&mut self) {
+        let reading = self.fleet.wants_reading(self.now).then_some(self.machine);
+        for ruling in self.fleet.decide(self.now, reading) {
+            self.rulings.push(ruling);
+            let (app, verdict) = match ruling {
+                Ruling::Start(app) => (app, Verdict::Start),
+                Ruling::Refuse(app, _) => (app, Verdict::Refuse),
+                Ruling::Yield { app, .. } => (app, Verdict::Yield),
+                Ruling::EndTurn { app, .. } => (app, Verdict::EndTurn),
+                Ruling::Evict(app) => (app, Verdict::Evict),
+                Ruling::FreshLease(app) => (app, Verdict::FreshLease),
+                Ruling::Wait(..) | Ruling::Hold { .. } | Ruling::Release { .. } => continue,
+            };
+            self.sites[app].events.push_back(Event::Verdict(verdict));
+        }
+    }
+
+    /// The promises that are about more than one app.
+    fn check(&mut self) {
+        let holders = self
+            .sites
+            .iter()
+            .filter(|site| site.is_awake() && site.rules.exclusive.is_some())
+            .count();
+        if holders > 1 {
+            self.breaches
+                .push("two apps of one exclusive name ran at once".to_owned());
+        }
+        let is_asleep = |site: &Site| {
+            !site.rules.keep_awake && site.app.presence(&site.rules) == Default::default()
+        };
+        if self.sites.iter().all(is_asleep) && self.deadline().is_some() {
+            self.breaches
+                .push("a timer was set while every app slept".to_owned());
+        }
     }
 }
