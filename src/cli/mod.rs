@@ -66,7 +66,7 @@ enum Command {
     /// Run zso in the foreground, printing the apps' output
     ///
     /// For service managers, containers and trying things out. Ctrl-C or TERM stops it as
-    /// `zso stop` does, and a second one as `zso stop --now` does.
+    /// `zso stop` does, and a second one at once. HUP reloads.
     #[command(override_usage = "zso run [OPTIONS]\n       \
                                 zso run --listen <ADDR> [OPTIONS] -- <COMMAND>...")]
     Run(launch::OneApp),
