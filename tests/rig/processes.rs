@@ -56,6 +56,11 @@ pub fn peak_memory_kb(pid: u32) -> u64 {
     number(&read(pid, "status"), "VmHWM:")
 }
 
+/// What it has in memory now, but for files.
+pub fn own_memory_kb(pid: u32) -> u64 {
+    number(&read(pid, "status"), "RssAnon:")
+}
+
 pub fn descriptor_count(pid: u32) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
 }

@@ -1,0 +1,99 @@
+//! Many apps of every handoff, under clients that never retry, while things happen at random.
+//!
+//! | Variable            | Default   | Meaning                                                |
+//! |---------------------|-----------|--------------------------------------------------------|
+//! | `CHAOS_CONNECTIONS` | 1,000,000 | Of all clients together                                |
+//! | `CHAOS_APPS`        | 50        |                                                        |
+//! | `CHAOS_CLIENTS`     | 16        | How many connections are open at once                  |
+//! | `CHAOS_SEED`        | random    | Repeats the choices, though not their timing           |
+//! | `CHAOS_DELAY_MS`    | 20        | Between the namespaces, each way, give or take half    |
+//! | `CHAOS_LOSS`        | 2         | The percentage of packets that are dropped, each way   |
+
+#[path = "../rig/mod.rs"]
+pub mod rig;
+
+mod apps;
+mod clients;
+mod mischief;
+mod network;
+mod rest;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::str::FromStr;
+use std::sync::Mutex;
+use std::time::Instant;
+use std::{env, thread};
+
+use fastrand::Rng;
+
+use apps::Apps;
+use clients::Crowd;
+use mischief::Mischief;
+use network::Network;
+use rest::Rest;
+use rig::Project;
+
+#[test]
+fn no_connection_is_lost_and_nothing_leaks() {
+    run("orders", false, None);
+}
+
+#[test]
+fn a_kill_loses_only_what_the_killed_process_had() {
+    run("kills", true, None);
+}
+
+#[test]
+#[ignore = "needs root, ip and socat"]
+fn no_connection_is_lost_over_a_slow_and_lossy_network() {
+    let network = Network::enter(variable("CHAOS_DELAY_MS", 20), variable("CHAOS_LOSS", 2.0));
+    run("network", false, Some(&network));
+    println!("network: {network}");
+}
+
+fn run(mode: &str, kills: bool, network: Option<&Network>) {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    let seed = variable("CHAOS_SEED", fastrand::u64(..));
+    println!("{mode}: CHAOS_SEED={seed}");
+    let mut rng = Rng::with_seed(seed);
+
+    let project = Project::new();
+    let ip = IpAddr::from(network.map_or(Ipv4Addr::LOCALHOST, |_| network::SERVER));
+    let mut apps = Apps::declare(&project, variable("CHAOS_APPS", 50), ip, kills, &mut rng);
+    project.start();
+    let before = Rest::reach(&project, &apps);
+
+    let crowd = Crowd::new(apps.addresses(), variable("CHAOS_CONNECTIONS", 1_000_000));
+    let mut mischief = Mischief::new(&project, &mut apps, &crowd, rng.fork());
+    let began = Instant::now();
+    thread::scope(|scope| {
+        for _ in 0..variable("CHAOS_CLIENTS", 16) {
+            let (crowd, rng) = (&crowd, rng.fork());
+            scope.spawn(move || {
+                network.inspect(|network| network.cross());
+                crowd.visit(rng);
+            });
+        }
+        let _dismissal = crowd.dismissal();
+        while !crowd.is_done() {
+            mischief.strike(kills);
+            crowd.assert_nothing_lost(&project);
+        }
+    });
+    crowd.assert_nothing_lost(&project);
+    println!("{mode}: {crowd}, in {:.0?}", began.elapsed());
+    println!("{mode}: {mischief}");
+
+    let after = Rest::reach(&project, &apps);
+    println!("{mode}: at rest before, {before}; after, {after}");
+    after.assert_like(&before);
+    project.stop();
+}
+
+fn variable<T: FromStr>(name: &str, default: T) -> T {
+    env::var(name).map_or(default, |text| {
+        let number = text.replace(['_', ','], "").parse();
+        number.unwrap_or_else(|_| panic!("{name} is not a number: {text}"))
+    })
+}
