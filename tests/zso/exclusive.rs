@@ -84,3 +84,42 @@ fn a_keep_awake_app_gives_way_and_does_not_take_the_turn_back_without_a_client()
     assert_eq!(project.app("guest").last_stop.as_deref(), Some("idle"));
     assert_never_two_at_once(&project);
 }
+
+#[test]
+fn turns_pass_under_load_with_ready_and_with_a_proxy() {
+    let ports = Project::new();
+    let upstream = ports.address();
+    let proxy = format!(
+        "handoff = 'proxy'\nupstream = '{upstream}'\ncommand = 'test-server --bind {upstream}'"
+    );
+    for keys in ["ready = { http = '/' }", &proxy] {
+        let keys = format!("{GPU}\n{keys}");
+        let (project, apps) = serve_all("", [("a", &keys), ("b", &keys)]);
+        let floods = apps.map(|app| Load::steady(4).against(&app));
+        wait_until("two turns each", || {
+            project.apps().iter().all(|app| app.starts > 2)
+        });
+        for flood in floods {
+            flood.stop();
+        }
+        assert_never_two_at_once(&project);
+    }
+}
+
+#[test]
+fn a_holder_keeps_its_turn_while_it_has_work_of_its_own() {
+    let apps = [
+        ("llama", "busy = 'test -e job'"),
+        ("hasty", "startTimeout = 2"),
+        ("whisper", ""),
+    ];
+    let (project, [llama, hasty, whisper]) = serve_all(&format!("[defaults]\n{GPU}"), apps);
+    let job = project.write("job", "");
+    let pid = llama.get("/").pid();
+    project.wait_for_state("llama", "running");
+    hasty.send("/").reply().assert_fallback();
+    assert_eq!(llama.get("/").pid(), pid);
+    std::fs::remove_file(job).unwrap();
+    whisper.get("/");
+    assert_never_two_at_once(&project);
+}

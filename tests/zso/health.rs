@@ -193,3 +193,15 @@ fn a_stalled_zso_costs_no_lease() {
         }
     }
 }
+
+#[test]
+fn with_overlap_the_replacement_is_checked_in_its_own_right() {
+    let (project, web) = serve("test-server", &by_http("overlap = true"));
+    let old = web.get("/").pid();
+    let flood = Load::steady(2).against(&web);
+    project.sicken(old);
+    wait_until("the eviction", || !processes::is_alive(old));
+    let new = web.get("/").pid();
+    holds_for(2.5, "the new one stays", || processes::is_alive(new));
+    assert_eq!(flood.stop().served.len(), 2);
+}

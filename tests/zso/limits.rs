@@ -202,3 +202,28 @@ fn starting_apps_that_need_a_sleeping_one_do_not_deadlock() {
     }
     assert!(project.apps().iter().all(|app| app.starts == 1));
 }
+
+#[test]
+fn more_apps_than_there_is_room_for_are_all_served_and_never_too_many_run() {
+    let apps = ["a", "b", "c", "d", "e", "f", "g"].map(|name| (name, ""));
+    let (project, addresses) = serve_all("[limits]\nmaxRunning = 2", apps);
+    for client in addresses.map(|app| app.send("/")) {
+        client.reply().served();
+    }
+    let running = project.journal().into_iter().scan(0, |count, (_, event)| {
+        *count += i32::from(event == "start") - i32::from(event == "exit");
+        Some(*count)
+    });
+    assert_eq!(running.max(), Some(2));
+}
+
+#[test]
+fn an_app_whose_busy_command_does_not_object_gives_way() {
+    let (project, [a, b]) = serve_all(
+        "[limits]\nmaxRunning = 1",
+        [("a", "busy = 'false'"), ("b", LOW)],
+    );
+    a.get("/");
+    b.get("/");
+    assert_eq!(awake(&project), ["b"]);
+}
