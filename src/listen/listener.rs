@@ -21,6 +21,7 @@ use super::tally::Tally;
 use super::unix::{Ownership, SocketPath};
 use crate::config::{Address, Settings};
 use crate::protocol::{Lane, PerLane, Share};
+use crate::sys::descriptors::check_room;
 use crate::sys::signals::arrival_signal;
 use crate::sys::socket::{self as sys, Program};
 
@@ -54,6 +55,7 @@ impl Listener {
         state_dir: &Rc<OwnedFd>,
         closing: &[&Listener],
     ) -> io::Result<Listener> {
+        check_room(state_dir.as_fd())?;
         let (place, lanes) = match *address {
             Address::Tcp(inet) | Address::Udp(inet) => (
                 Place::Inet(Port {

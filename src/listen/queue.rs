@@ -13,6 +13,7 @@ use super::diag::Diag;
 use super::listener::{Listener, Place};
 use crate::protocol::{Lane, Queue, Share};
 use crate::sys::credentials::Credentials;
+use crate::sys::descriptors::check_room;
 use crate::sys::socket::{self as sys, inode};
 
 /// A connection to this machine is made inside the call, unless a firewall drops it.
@@ -77,6 +78,7 @@ impl Listener {
             socket.recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_DONTWAIT)?;
             None
         } else {
+            check_room(socket.as_fd())?;
             // An app that has the lane may want it blocking, and could take the client first.
             let blocking = !socket.nonblocking()?;
             if blocking {

@@ -4,6 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,7 @@ use crate::config::{self, Address};
 use crate::listen;
 use crate::protocol::Exposition;
 use crate::serve::{Dialect, Inquiry, Next, Query, Report, Verdict};
+use crate::sys::descriptors::check_room;
 
 const MOST_CLIENTS: usize = 128;
 /// With 10,000 apps, an answer that its client does not read holds 20 MB.
@@ -101,7 +103,7 @@ impl Supervisor {
         for index in 0..self.admin.ports.len() {
             let port = &self.admin.ports[index];
             let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
-            match port.socket.accept4(flags) {
+            match check_room(port.socket.as_fd()).and_then(|()| port.socket.accept4(flags)) {
                 Ok((client, _)) => {
                     self.add_inquiry(Inquiry::new(client, port.dialect, Instant::now()));
                     self.reactor.set_timer(Source::Admin, Instant::now());

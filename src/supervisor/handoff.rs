@@ -16,6 +16,7 @@ use crate::config::{Handoff, Hook, Ready};
 use crate::policy::News;
 use crate::process::{Adopter, Exit, Launch, NotifySocket, env_from_file};
 use crate::protocol::Lane;
+use crate::sys::descriptors::check_room;
 use crate::sys::socket::set_nonblocking;
 
 impl Entry {
@@ -108,6 +109,7 @@ impl Supervisor {
     }
 
     fn spawn(&mut self, id: AppId, lane: Lane) -> anyhow::Result<()> {
+        check_room(self.state_dir.as_fd()).context("zso is out of descriptors (ulimit -Hn)")?;
         let entry = &mut self.apps[id];
         let notify = NotifySocket::open().context("cannot open a notify socket")?;
         self.reactor

@@ -4,6 +4,7 @@
 
 pub mod credentials;
 pub mod daemon;
+pub mod descriptors;
 pub mod inherit;
 pub mod process;
 pub mod seccomp;

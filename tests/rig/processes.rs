@@ -52,6 +52,14 @@ pub fn context_switches(pid: u32) -> u64 {
         .sum()
 }
 
+/// The processor time of all its threads, in hundredths of a second.
+pub fn cpu_ticks(pid: u32) -> u64 {
+    let stat = read(pid, "stat");
+    let fields = stat.rsplit(") ").next().unwrap().split(' ');
+    let user_and_system = fields.skip(11).take(2);
+    user_and_system.map(|n| n.parse::<u64>().unwrap()).sum()
+}
+
 pub fn peak_memory_kb(pid: u32) -> u64 {
     number(&read(pid, "status"), "VmHWM:")
 }
