@@ -12,6 +12,9 @@ use crate::policy::{Event, News};
 use crate::protocol::Lane;
 use crate::sys::signals::{IoSignal, IoSignals};
 
+/// Overflows that are closer together than this are one shortage.
+const SHORTAGE_GAP: Duration = Duration::from_secs(600);
+
 pub struct Arrivals {
     signals: IoSignals,
     /// The app that each descriptor belongs to, or last belonged to.
@@ -20,6 +23,7 @@ pub struct Arrivals {
     unreported: Vec<AppId>,
     /// A timer, and not each signal, wakes the loop.
     batching: bool,
+    last_overflow: Option<Instant>,
 }
 
 impl Arrivals {
@@ -31,6 +35,7 @@ impl Arrivals {
             owners: Vec::new(),
             unreported: Vec::new(),
             batching: false,
+            last_overflow: None,
         })
     }
 
@@ -54,12 +59,19 @@ impl Supervisor {
             signals,
             owners,
             unreported,
+            last_overflow,
             ..
         } = &mut self.arrivals;
         let mut any = false;
         signals.read(|signal| {
             any = true;
             let IoSignal::Arrival(fd) = signal else {
+                let last = last_overflow.replace(Instant::now());
+                if last.is_none_or(|last| last.elapsed() > SHORTAGE_GAP) {
+                    log::warn!(
+                        "the queue of signals is full (ulimit -i), so some connections go uncounted"
+                    );
+                }
                 let listeners = self
                     .apps
                     .iter_mut()
