@@ -3,6 +3,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 use std::{panic, process as this_process};
 
@@ -124,7 +125,7 @@ pub struct Launched {
 /// What has to be given up after the supervisor itself is gone.
 struct Tenure {
     folder: Folder,
-    lock: Lock,
+    lock: Rc<Lock>,
     logs: Logs,
     tag: u32,
 }
@@ -152,7 +153,8 @@ pub fn launch(config: Config, folder: &Folder, mode: Mode) -> anyhow::Result<Opt
             logs.flush(FLUSH_TIME);
         }));
     }
-    let supervisor = Supervisor::new(config, folder.clone(), logs.clone(), tag);
+    let lock = Rc::new(lock);
+    let supervisor = Supervisor::new(config, folder.clone(), Rc::clone(&lock), logs.clone(), tag);
     let folder = folder.clone();
     let tenure = Tenure {
         folder,

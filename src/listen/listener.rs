@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::PollFlags;
 use socket2::Socket;
 
 use super::inet::Port;
@@ -55,7 +56,7 @@ impl Listener {
         state_dir: &Rc<OwnedFd>,
         closing: &[&Listener],
     ) -> io::Result<Listener> {
-        check_room(state_dir.as_fd())?;
+        check_room()?;
         let (place, lanes) = match *address {
             Address::Tcp(inet) | Address::Udp(inet) => (
                 Place::Inet(Port {
@@ -333,6 +334,11 @@ impl Listener {
         if !self.is_shut(lane) && !connected {
             return Ok(());
         }
+        self.replace(lane)?;
+        self.point(None)
+    }
+
+    fn replace(&mut self, lane: Lane) -> io::Result<()> {
         self.tallies[lane] = Tally::default();
         match &mut self.place {
             // The new socket joins last, and takes the old one's place when that leaves.
@@ -349,8 +355,30 @@ impl Listener {
         }
         self.lanes[lane]
             .iter()
-            .try_for_each(|socket| arm(socket).and_then(|()| self.listen(socket)))?;
-        self.point(None)
+            .try_for_each(|socket| arm(socket).and_then(|()| self.listen(socket)))
+    }
+
+    /// Puts a Unix address back after files or folders were deleted. A lane with no name left is
+    /// replaced, unless it is `taken` or has clients. Returns those that have to wait.
+    pub fn recover(
+        &mut self,
+        state_dir: &Rc<OwnedFd>,
+        taken: PerLane<bool>,
+    ) -> io::Result<Vec<Lane>> {
+        let (Place::Unix(path), false) = (&mut self.place, self.sealed) else {
+            return Ok(Vec::new());
+        };
+        let has_clients =
+            |socket: &Socket| sys::poll_now(socket.as_fd(), PollFlags::POLLIN) == PollFlags::POLLIN;
+        let (waiting, free): (Vec<Lane>, Vec<Lane>) = (path.recover(state_dir)?.into_iter())
+            .partition(|&lane| taken[lane] || self.lanes[lane].as_ref().is_some_and(has_clients));
+        for lane in free {
+            self.replace(lane)?;
+        }
+        if !waiting.contains(&self.front) {
+            self.point(None)?;
+        }
+        Ok(waiting)
     }
 
     /// Undoes what an app may have done to the lane that it shares with zso: turned its

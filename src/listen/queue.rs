@@ -78,7 +78,7 @@ impl Listener {
             socket.recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_DONTWAIT)?;
             None
         } else {
-            check_room(socket.as_fd())?;
+            check_room()?;
             // An app that has the lane may want it blocking, and could take the client first.
             let blocking = !socket.nonblocking()?;
             if blocking {

@@ -54,18 +54,7 @@ impl SocketPath {
         owner: Ownership,
         state_dir: &Rc<OwnedFd>,
     ) -> io::Result<SocketPath> {
-        let parent = path.parent().ok_or(Errno::EISDIR)?;
-        let (dir, settled) = match owner.distrust && geteuid().is_root() {
-            true => open_distrusting(parent)?,
-            false => (
-                open(
-                    parent,
-                    OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
-                    Mode::empty(),
-                )?,
-                true,
-            ),
-        };
+        let (dir, settled) = open_parent(path, owner)?;
         Ok(SocketPath {
             path: path.into(),
             dir: Rc::new(dir),
@@ -181,6 +170,41 @@ impl SocketPath {
             .into_iter()
             .find(|&lane| is_at_path(lane))
             .unwrap_or(Lane::A))
+    }
+
+    /// Follows its folders if they have been made anew, and links what spares it can. Returns
+    /// the lanes that have no name left, which cannot be given one.
+    pub fn recover(&mut self, state_dir: &Rc<OwnedFd>) -> io::Result<Vec<Lane>> {
+        let (dir, settled) = open_parent(&self.path, self.owner)?;
+        let identity = |dir: &OwnedFd| fstat(dir).map(|stat| (stat.st_dev, stat.st_ino));
+        let spares_lie_beside = Rc::ptr_eq(&self.dir, &self.spare_dir);
+        if identity(&dir)? != identity(&self.dir)? {
+            self.withdraw();
+            (self.dir, self.settled) = (Rc::new(dir), settled);
+        }
+        let home = if spares_lie_beside {
+            &self.dir
+        } else {
+            state_dir
+        };
+        if !Rc::ptr_eq(home, &self.spare_dir) {
+            self.remove_spares(&self.spare_dir);
+            self.spare_dir = Rc::clone(home);
+        }
+        let mut nameless = Vec::new();
+        for lane in Lane::BOTH {
+            if self
+                .open_lane(lane, &self.spare_dir, &self.spare(Some(lane)))
+                .is_ok()
+            {
+                continue;
+            }
+            match self.open_lane(lane, &self.dir, self.name()) {
+                Ok(_) => self.keep_spare(lane)?,
+                Err(_) => nameless.push(lane),
+            }
+        }
+        Ok(nameless)
     }
 
     pub fn inode(&self, lane: Lane) -> Option<libc::ino_t> {
@@ -321,19 +345,25 @@ impl SocketPath {
     /// An address at which zso reaches the lane for as long as the descriptor is open. It is
     /// checked, since an app could have put a link to another socket in the spare's place.
     pub fn address_of(&self, lane: Lane) -> io::Result<(SockAddr, OwnedFd)> {
-        let file = openat(
-            &*self.spare_dir,
-            &*self.spare(Some(lane)),
-            OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC,
-            Mode::empty(),
-        )?;
-        if !self.is_lane(&fstat(&file)?) {
-            return Err(Errno::ENOTSOCK.into());
-        }
+        let file = self
+            .open_lane(lane, &self.spare_dir, &self.spare(Some(lane)))
+            .or_else(|error| {
+                self.open_lane(lane, &self.dir, self.name())
+                    .map_err(|_| error)
+            })?;
         Ok((
             SockAddr::unix(format!("/proc/self/fd/{}", file.as_raw_fd()))?,
             file,
         ))
+    }
+
+    fn open_lane(&self, lane: Lane, dir: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let file = openat(dir, name, flags, Mode::empty())?;
+        match fstat(&file)? {
+            stat if is_socket(&stat) && Some(stat.st_ino) == self.inodes[lane] => Ok(file),
+            _ => Err(Errno::ENOTSOCK.into()),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -377,6 +407,22 @@ impl Drop for SocketPath {
             self.withdraw();
             self.remove_spares(&self.spare_dir);
         }
+    }
+}
+
+/// The path's folder, and whether the path is known to lead there.
+fn open_parent(path: &Path, owner: Ownership) -> io::Result<(OwnedFd, bool)> {
+    let parent = path.parent().ok_or(Errno::EISDIR)?;
+    match owner.distrust && geteuid().is_root() {
+        true => open_distrusting(parent),
+        false => Ok((
+            open(
+                parent,
+                OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            )?,
+            true,
+        )),
     }
 }
 

@@ -168,6 +168,10 @@ impl Folder {
         UnixListener::bind(short_path(dir.as_fd(), CONTROL.as_ref()))
     }
 
+    pub fn has_control(&self) -> bool {
+        self.path.join(CONTROL).exists()
+    }
+
     /// Only the holder of the lock may call this.
     pub fn remove_control(&self) -> io::Result<()> {
         match fs::remove_file(self.path.join(CONTROL)) {

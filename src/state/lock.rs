@@ -4,10 +4,11 @@
 //! it, and the kernel names the holder. No pid is ever read from a file. Closing any
 //! descriptor of the file drops it too, so its holder must not open the file a second time.
 
+use std::cell::RefCell;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read};
 use std::num::NonZeroU32;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::{fmt, str};
 
@@ -18,7 +19,7 @@ use super::Folder;
 
 #[derive(Debug)]
 pub struct Lock {
-    file: File,
+    file: RefCell<File>,
     previous_tag: Option<u32>,
 }
 
@@ -54,7 +55,29 @@ impl Lock {
         let mut contents = Vec::new();
         file.read_to_end(&mut contents)?;
         let previous_tag = parse_tag(&contents);
-        Ok(Some(Lock { file, previous_tag }))
+        Ok(Some(Lock {
+            file: file.into(),
+            previous_tag,
+        }))
+    }
+
+    /// Whether its file is still the one that commands find.
+    pub fn is_in_place(&self, folder: &Folder) -> bool {
+        let identity = |file: fs::Metadata| (file.dev(), file.ino());
+        let own = self.file.borrow().metadata().map(identity).ok();
+        fs::metadata(path(folder)).map(identity).ok() == own
+    }
+
+    /// Moves to a new file, with its tag, if its own is no longer in place.
+    pub fn renew(&self, folder: &Folder) -> io::Result<()> {
+        if !self.is_in_place(folder) {
+            let new = Lock::take(folder)?.ok_or_else(|| io::Error::other("another zso has it"))?;
+            let mut tag = [0; 11];
+            self.file.borrow().read_exact_at(&mut tag, 0)?;
+            new.record_tag(parse_tag(&tag).unwrap_or(0))?;
+            self.file.swap(&new.file);
+        }
+        Ok(())
     }
 
     /// Who has the lock now. Not for the holder itself to call.
@@ -83,11 +106,13 @@ impl Lock {
     /// Keeps `tag`, which is not 0, for whoever has to clear up after this process.
     pub fn record_tag(&self, tag: u32) -> io::Result<()> {
         // A fixed width overwrites in place, which takes no new block of a full disk.
-        self.file.write_all_at(format!("{tag:010}\n").as_bytes(), 0)
+        self.file
+            .borrow()
+            .write_all_at(format!("{tag:010}\n").as_bytes(), 0)
     }
 
-    /// Ends cleanly. A lock that is merely dropped keeps its tag.
-    pub fn release(self) {
+    /// Marks the end as clean. A lock that is merely dropped keeps its tag.
+    pub fn release(&self) {
         // If this fails, the next start looks for leftovers and finds none.
         let _ = self.record_tag(0);
     }
@@ -133,6 +158,7 @@ mod tests {
         let lock = take(&folder);
         assert_eq!(lock.previous_tag(), Some(77));
         lock.release();
+        drop(lock);
         assert!(!Lock::has_tag(&folder));
         assert_eq!(take(&folder).previous_tag(), None);
     }

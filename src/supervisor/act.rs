@@ -64,6 +64,11 @@ impl Supervisor {
     }
 
     fn act(&mut self, id: AppId, action: Action) {
+        if let Action::Steer(..) | Action::Start(_) | Action::Probe(_) | Action::Relay(_) = action
+            && self.reactor.has_timer(Source::Repair)
+        {
+            self.repair_paths(id);
+        }
         match action {
             Action::Look { .. } => unreachable!("`settle_events` does the looking"),
             Action::Steer(lane, share) => {
@@ -147,8 +152,16 @@ impl Supervisor {
     ) {
         for index in 0..self.apps[id].listeners.len() {
             let listener = &mut self.apps[id].listeners[index];
-            if let Err(error) = act(listener, &self.diag) {
-                let address = listener.address();
+            let mut outcome = act(listener, &self.diag);
+            let is_missing = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
+            if listener.is_unix() && outcome.as_ref().is_err_and(is_missing) {
+                if !self.repair_paths(id) {
+                    continue;
+                }
+                outcome = act(&mut self.apps[id].listeners[index], &self.diag);
+            }
+            if let Err(error) = outcome {
+                let address = self.apps[id].listeners[index].address();
                 self.complain(
                     id,
                     Level::Error,

@@ -4,7 +4,6 @@
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -103,7 +102,7 @@ impl Supervisor {
         for index in 0..self.admin.ports.len() {
             let port = &self.admin.ports[index];
             let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
-            match check_room(port.socket.as_fd()).and_then(|()| port.socket.accept4(flags)) {
+            match check_room().and_then(|()| port.socket.accept4(flags)) {
                 Ok((client, _)) => {
                     self.add_inquiry(Inquiry::new(client, port.dialect, Instant::now()));
                     self.reactor.set_timer(Source::Admin, Instant::now());

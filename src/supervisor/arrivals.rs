@@ -62,8 +62,13 @@ impl Supervisor {
             last_overflow,
             ..
         } = &mut self.arrivals;
-        let mut any = false;
+        let (mut any, mut deletion) = (false, false);
         signals.read(|signal| {
+            // One that overflowed may have been a deletion too.
+            deletion |= !matches!(signal, IoSignal::Arrival(_));
+            if matches!(signal, IoSignal::Deletion) {
+                return;
+            }
             any = true;
             let IoSignal::Arrival(fd) = signal else {
                 let last = last_overflow.replace(Instant::now());
@@ -107,6 +112,9 @@ impl Supervisor {
                 unreported.push(id);
             }
         });
+        if deletion {
+            self.on_deletion();
+        }
         any
     }
 

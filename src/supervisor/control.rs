@@ -64,6 +64,12 @@ impl Control {
             callers: Slab::new(),
         })
     }
+
+    /// Listens on a new socket, and keeps its callers.
+    pub fn reopen(&mut self, folder: &Folder, reactor: &Reactor) -> io::Result<()> {
+        self.listener = Control::open(folder, reactor)?.listener;
+        Ok(())
+    }
 }
 
 impl Supervisor {

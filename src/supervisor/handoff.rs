@@ -109,7 +109,7 @@ impl Supervisor {
     }
 
     fn spawn(&mut self, id: AppId, lane: Lane) -> anyhow::Result<()> {
-        check_room(self.state_dir.as_fd()).context("zso is out of descriptors (ulimit -Hn)")?;
+        check_room().context("zso is out of descriptors (ulimit -Hn)")?;
         let entry = &mut self.apps[id];
         let notify = NotifySocket::open().context("cannot open a notify socket")?;
         self.reactor

@@ -21,6 +21,7 @@ mod output;
 mod reactor;
 mod redirect;
 mod reload;
+mod repair;
 mod retirement;
 mod rulings;
 mod status;
@@ -56,7 +57,7 @@ use crate::listen::{Diag, Heritage};
 use crate::policy::{Event, Fleet, Haste};
 use crate::process::{Family, Tag};
 use crate::protocol::Lane;
-use crate::state::{Folder, Logs};
+use crate::state::{Folder, Lock, Logs};
 use crate::sys::process::trim_heap;
 
 const BUFFER_BYTES: usize = 256 * 1024;
@@ -92,6 +93,9 @@ pub struct Supervisor {
     waiters: Vec<Waiter>,
     transition: Transition,
     folder: Folder,
+    lock: Rc<Lock>,
+    /// Why the state folder could not be made again, as last said.
+    folder_trouble: Option<String>,
     state_dir: Rc<OwnedFd>,
     logs: Logs,
     /// For reads whose bytes are passed on at once.
@@ -111,7 +115,13 @@ fn has_terminal() -> bool {
 
 impl Supervisor {
     /// Binds every socket. Call it before any thread is started.
-    pub fn new(config: Config, folder: Folder, logs: Logs, tag: u32) -> anyhow::Result<Supervisor> {
+    pub fn new(
+        config: Config,
+        folder: Folder,
+        lock: Rc<Lock>,
+        logs: Logs,
+        tag: u32,
+    ) -> anyhow::Result<Supervisor> {
         let heritage = Heritage::take();
         let family = Family::new(tag)?;
         let reactor = Reactor::new()?;
@@ -157,9 +167,12 @@ impl Supervisor {
             family,
             diag,
             folder,
+            lock,
+            folder_trouble: None,
             state_dir,
             logs,
         };
+        supervisor.watch_state_folder();
         supervisor.review_heritage(&config.apps);
         supervisor
             .apply(config)
@@ -204,6 +217,7 @@ impl Supervisor {
             Source::Inquiry(index) => self.on_inquiry(index),
             Source::Report => self.on_report(),
             Source::Offline(id) => self.on_offline(id),
+            Source::Repair => self.repair(),
             Source::Progress => self.on_progress(),
             // They are looked at after every turn.
             Source::Retirement | Source::Fleet | Source::Systemd => {}

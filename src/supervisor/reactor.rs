@@ -29,6 +29,8 @@ pub enum Source {
     Retirement,
     Fleet,
     Systemd,
+    /// The next try at making what has been deleted.
+    Repair,
     Caller(usize),
     Client(usize),
     Job(usize),
@@ -67,6 +69,7 @@ impl From<Source> for Token {
             | Source::Retirement
             | Source::Fleet
             | Source::Systemd
+            | Source::Repair
             | Source::Policy(_)
             | Source::Scales(_) => {
                 unreachable!("{source:?} is a timer")

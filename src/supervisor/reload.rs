@@ -129,6 +129,7 @@ impl Supervisor {
             }
         }
         self.notify_reloading();
+        self.repair();
         let config = match self.folder.source().as_file() {
             _ if self.retiring.is_some() => Err(Rejection::Failed(anyhow!("zso is stopping"))),
             None => Err(Rejection::Failed(anyhow!(

@@ -5,17 +5,35 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
+use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 /// `si_code` of a signal that reports input.
 const POLL_IN: i32 = 1;
+/// `si_code` of a signal that reports a change in a folder.
+const POLL_MSG: i32 = 3;
+const DN_DELETE: c_int = 8;
+const DN_MULTISHOT: c_int = 1 << 31;
 
 pub fn arrival_signal() -> c_int {
     libc::SIGRTMIN() + 1
 }
 
+/// Raises a signal whenever a name leaves the folder. inotify would tell more, but closing it
+/// takes over 10 ms, and each user may have only a few. Closing a duplicate of `folder` ends it.
+pub fn signal_deletions(folder: BorrowedFd<'_>) -> io::Result<()> {
+    super::socket::route_signal(folder, arrival_signal())?;
+    // SAFETY: the command takes an integer.
+    Errno::result(unsafe {
+        libc::fcntl(folder.as_raw_fd(), libc::F_NOTIFY, DN_DELETE | DN_MULTISHOT)
+    })?;
+    Ok(())
+}
+
 pub enum IoSignal {
+    /// See [`signal_deletions`].
+    Deletion,
     /// Something arrived on this descriptor.
     Arrival(RawFd),
     /// The kernel's queue of signals was full, and an unknown number was dropped.
@@ -58,6 +76,8 @@ impl IoSignals {
                     each(IoSignal::Overflow);
                 } else if info.ssi_code == POLL_IN {
                     each(IoSignal::Arrival(info.ssi_fd));
+                } else if info.ssi_code == POLL_MSG {
+                    each(IoSignal::Deletion);
                 }
             }
             if count < batch.len() {

@@ -38,6 +38,7 @@ mod recycle;
 mod reference;
 mod reload;
 mod settings;
+mod shortage;
 mod starting;
 mod status;
 mod stdin;
