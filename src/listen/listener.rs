@@ -346,9 +346,12 @@ impl Listener {
             Place::Inet(port) => {
                 // The lane has left the group and joins it last. The program must know that
                 // before the lane can be picked.
-                if let Some(other) = &self.lanes[!lane] {
-                    port.eldest = !lane;
-                    port.steer(other, self.front, self.share, None, None)?;
+                match &self.lanes[!lane] {
+                    Some(other) if !sys::is_shut(other.as_fd()) => {
+                        port.eldest = !lane;
+                        port.steer(other, self.front, self.share, None, None)?;
+                    }
+                    Some(_) | None => port.eldest = lane,
                 }
             }
             Place::Unix(path) => self.lanes[lane] = Some(path.bind_again(lane)?),
