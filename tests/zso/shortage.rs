@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use nix::sys::signal::Signal;
 
 use crate::rig::{
-    Address, Load, Project, Running, declare, holds_for, processes, serve, wait_until,
+    Address, Connection, Load, Project, Running, declare, holds_for, processes, serve, wait_until,
 };
 
 const QUICK_TRIAL: &str = "breaker = { failures = 1, cooldown = 0.3 }";
@@ -52,7 +52,7 @@ fn wait_until_served(address: &Address) {
 
 /// With the app `relayed`, whose clients each cost zso two descriptors, and so many of them that
 /// it has none left.
-fn crowded(command: &str) -> (Project, Address, Vec<crate::rig::Connection>) {
+fn crowded(command: &str) -> (Project, Address, Vec<Connection>) {
     let project = Project::new();
     let [web, relayed, upstream] = [(); 3].map(|()| project.address());
     let other = format!(

@@ -195,3 +195,23 @@ fn an_app_given_by_flags_is_found_before_any_file() {
     supervisor.wait().succeeds();
     project.zso("status").exits(3).says(&["web", "offline"]);
 }
+
+#[test]
+fn a_proxied_app_that_is_restarted_as_it_starts_serves_its_queue() {
+    let project = Project::new();
+    let (web, upstream) = (project.address(), project.address());
+    let command = "until [ -e ../gate ]; do sleep 0.02; done; exec test-server";
+    project.declare(
+        command,
+        &web,
+        &format!("handoff = 'proxy'\nupstream = '{upstream}'"),
+    );
+    project.start();
+    let client = web.send("/");
+    project.wait_for_state("web", "starting");
+    let restart = project.spawn("zso restart web");
+    project.wait_for_state("web", "draining");
+    project.open_gate();
+    client.reply().served();
+    restart.wait().succeeds();
+}

@@ -224,6 +224,10 @@ impl Instance {
             self.see_trouble(connections, waiting, turn);
         }
 
+        // One that was told to leave as it started still has to serve its queue.
+        if matches!(self.phase, Phase::Draining(_)) && !self.is_ready() && waiting > 0 {
+            self.see_starting(turn);
+        }
         match (&self.phase, connections) {
             (Phase::Starting, _) => self.see_starting(turn),
             (Phase::Running, connections) => self.see_running(connections, waiting, alone, turn),
