@@ -74,7 +74,6 @@ impl Facts {
             }
         } else if !stays
             || back.is_none()
-            || self.retiring.is_some()
             || self.is_doomed(front, Manner::Now)
             || debut.is_some()
         {
