@@ -1,7 +1,7 @@
 //! Users and groups by name. A look-up may ask a directory server, so it is made when the file
 //! is applied and never when a client waits.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsString};
 use std::fmt;
 use std::path::PathBuf;
 
@@ -76,7 +76,24 @@ pub struct Identity {
 
 impl Identity {
     /// Its `PATH`, unless the app sets one.
-    pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+    /// What its processes get in place of root's environment.
+    pub fn environment(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        let is_harmless = |(name, _): &(OsString, OsString)| {
+            let name = name.as_encoded_bytes();
+            (["LANG", "LC_", "TZ"].iter()).any(|start| name.starts_with(start.as_bytes()))
+        };
+        let own: [(_, OsString); 5] = [
+            ("PATH", Identity::PATH.into()),
+            ("HOME", self.home.clone().into()),
+            ("SHELL", self.shell.clone().into()),
+            ("USER", self.name.clone().into()),
+            ("LOGNAME", self.name.clone().into()),
+        ];
+        let own = own.map(|(name, value)| (name.into(), value));
+        std::env::vars_os().filter(is_harmless).chain(own)
+    }
 
     pub fn of(settings: &Settings) -> Result<Option<Identity>, String> {
         if settings.user.is_none() && settings.group.is_none() {

@@ -4,8 +4,10 @@
 //! asks for more, and one that could be read both ways is refused. No message shows a value.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::Path;
 
+use super::Identity;
 use super::error::{Error, Fault};
 use super::file::{self, MEGABYTE};
 use super::shell::leading_name;
@@ -17,10 +19,22 @@ const BLANKS: [char; 2] = [' ', '\t'];
 const KEEP_HINT: &str = "put the value in 'single quotes' to keep it as it is";
 
 /// Each name once, with its last value. Never blocks on a FIFO or a device.
-pub fn read_env_file(path: &Path) -> Result<Vec<(String, String)>, Error> {
+///
+/// The app's user may write the file, so with an `identity` it sees that user's environment
+/// and not root's.
+pub fn read_env_file(
+    path: &Path,
+    identity: Option<&Identity>,
+) -> Result<Vec<(String, String)>, Error> {
     let text = file::read_text(path, MAX_SIZE)?;
-    parse(&text, &|name| std::env::var(name).ok())
-        .map_err(|fault| fault.in_file(path, text.as_bytes()))
+    let inherited: BTreeMap<_, _> = match identity {
+        Some(identity) => identity.environment().collect(),
+        None => std::env::vars_os().collect(),
+    };
+    parse(&text, &|name| {
+        Some(inherited.get(OsStr::new(name))?.to_str()?.to_owned())
+    })
+    .map_err(|fault| fault.in_file(path, text.as_bytes()))
 }
 
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use nix::unistd::{AccessFlags, eaccess};
+use nix::unistd::{AccessFlags, Uid, eaccess};
 use socket2::{Domain, Socket, Type};
 
 use super::app::{Address, App};
@@ -16,7 +16,7 @@ use super::{Config, Error, Fallback, Identity, Settings, program_paths, read_env
 use crate::sys::socket::{Program, attach, instruction};
 
 /// The `PATH` that each `envFile` sets, so that one shared by many apps is read once.
-type EnvFiles<'a> = HashMap<&'a Path, Result<Option<String>, Error>>;
+type EnvFiles<'a> = HashMap<(&'a Path, Option<Uid>), Result<Option<String>, Error>>;
 
 /// One message for each problem, naming its app.
 pub fn verify(config: &Config) -> Vec<String> {
@@ -99,19 +99,20 @@ fn path_var<'a>(
             .find(|(name, _)| name == "PATH")
             .map(|(_, value)| value.clone())
     };
+    let identity = Identity::of(settings).ok().flatten();
     let from_file = match &settings.env_file {
         Some(path) => env_files
-            .entry(path)
-            .or_insert_with(|| read_env_file(path).map(|env| find(&env)))
+            .entry((path, identity.as_ref().map(|identity| identity.uid)))
+            .or_insert_with(|| read_env_file(path, identity.as_ref()).map(|env| find(&env)))
             .clone()?,
         None => None,
     };
     Ok(find(&settings.env)
         .or(from_file)
         .map(OsString::from)
-        .or_else(|| match Identity::of(settings) {
-            Ok(Some(_)) => Some(Identity::PATH.into()),
-            Ok(None) | Err(_) => std::env::var_os("PATH"),
+        .or_else(|| match identity {
+            Some(_) => Some(Identity::PATH.into()),
+            None => std::env::var_os("PATH"),
         }))
 }
 

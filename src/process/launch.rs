@@ -27,8 +27,6 @@ const NOT_INHERITED: &[&str] = &[
     "ZSO_PID",
     "ZSO_REASON",
 ];
-/// All that an app of another user gets of root's environment.
-const HARMLESS: &[&str] = &["LANG", "LC_", "TZ"];
 
 #[derive(Clone)]
 pub struct Launch {
@@ -61,7 +59,7 @@ pub fn env_from_file(
     let Some(path) = &settings.env_file else {
         return Ok(Vec::new());
     };
-    Ok(as_app(identity, || config::read_env_file(path))??)
+    Ok(as_app(identity, || config::read_env_file(path, identity))??)
 }
 
 impl Launch {
@@ -75,32 +73,23 @@ impl Launch {
         port: Option<u16>,
     ) -> Launch {
         let settings = &*app.settings;
-        let is_among = |name: &OsStr, prefixes: &[&str]| {
-            prefixes
-                .iter()
-                .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        };
-        let is_inherited = |(name, _): &(OsString, OsString)| match identity {
-            Some(_) => is_among(name, HARMLESS),
-            None => !is_among(name, NOT_INHERITED),
+        let is_inherited = |(name, _): &(OsString, OsString)| {
+            let name = name.as_encoded_bytes();
+            !(NOT_INHERITED.iter()).any(|start| name.starts_with(start.as_bytes()))
         };
         let argv = command.argv();
         let mut launch = Launch {
             program: argv[0].clone(),
             argv,
             dir: settings.dir.clone(),
-            env: std::env::vars_os().filter(is_inherited).collect(),
+            env: match identity {
+                Some(identity) => identity.environment().collect(),
+                None => std::env::vars_os().filter(is_inherited).collect(),
+            },
             pid_variables: Vec::new(),
             filter: None,
             credentials: identity.map(credentials),
         };
-        if let Some(identity) = identity {
-            launch.set("PATH", Identity::PATH);
-            launch.set("HOME", &identity.home);
-            launch.set("SHELL", &identity.shell);
-            launch.set("USER", &identity.name);
-            launch.set("LOGNAME", &identity.name);
-        }
         launch.set("PWD", &settings.dir);
         let port = port.map(|port| ("PORT".to_owned(), port.to_string()));
         for (name, value) in from_file.iter().chain(&port).chain(&settings.env) {

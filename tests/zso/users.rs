@@ -224,6 +224,21 @@ fn an_env_file_that_was_swapped_for_a_symlink_is_read_with_the_users_rights() {
 }
 
 #[test]
+fn an_env_file_expands_the_users_variables_and_none_of_roots() {
+    let tenancy = Tenancy::new();
+    let web = tenancy.project.address();
+    tenancy
+        .project
+        .write("app/.env", "A=${TOKEN:-unset}\nB=${HOME}\n");
+    tenancy.declare("test-server", &web, "envFile = '.env'", |project| {
+        project.shell("TOKEN=secret zso start").succeeds();
+        let env = web.get("/").facts().env;
+        assert_eq!(env["A"], "unset");
+        assert_eq!(Path::new(&env["B"]), tenancy.user.dir);
+    });
+}
+
+#[test]
 fn an_env_file_must_be_a_regular_file_of_bounded_size() {
     for swap in ["mkfifo", "ln -s /dev/zero", "truncate -s 4G"] {
         let tenancy = Tenancy::new();

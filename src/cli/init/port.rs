@@ -55,7 +55,7 @@ pub fn of(command: &str, dir: &Path) -> Port {
 }
 
 fn in_dotenv(dir: &Path) -> Option<Port> {
-    let variables = config::read_env_file(&dir.join(".env")).ok()?;
+    let variables = config::read_env_file(&dir.join(".env"), None).ok()?;
     let (_, value) = variables.iter().find(|(name, _)| name == "PORT")?;
     Some(fixed(number(value)?, "set in .env"))
 }

@@ -10,7 +10,7 @@ fn only_regular_files_are_read() {
     let fifo = folder.path().join("fifo");
     mkfifo(&fifo, Mode::S_IRWXU).unwrap();
     assert_refused(load(&fifo), "fifo", "not a regular file");
-    assert_refused(read_env_file(&fifo), "fifo", "not a regular file");
+    assert_refused(read_env_file(&fifo, None), "fifo", "not a regular file");
 }
 
 #[test]
