@@ -58,6 +58,9 @@ impl Supervisor {
                     return;
                 };
                 self.control.callers[caller].stage = Stage::Waiting(ids.len());
+                if ids.is_empty() {
+                    self.reply(caller, &Reply::End);
+                }
                 ids.into_iter()
                     .for_each(|id| self.order_or_delay(caller, id, order));
             }

@@ -201,3 +201,12 @@ fn help_lists_every_command_and_each_has_its_own() {
     let version = project.zso("--version").succeeds();
     version.says(&[env!("CARGO_PKG_VERSION")]);
 }
+
+#[test]
+fn a_command_for_every_app_returns_when_there_is_none() {
+    let project = Project::new();
+    project.configure("include = 'apps/*.toml'");
+    project.write("apps/.keep", "");
+    project.start();
+    project.zso("restart").succeeds();
+}
