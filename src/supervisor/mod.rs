@@ -109,8 +109,12 @@ pub struct Supervisor {
     systemd: Option<Systemd>,
 }
 
-fn has_terminal() -> bool {
-    File::open("/dev/tty").is_ok()
+/// A shortage of descriptors must not pass for a terminal that has closed.
+fn has_terminal() -> Option<bool> {
+    match File::open("/dev/tty").map_err(|error| error.raw_os_error()) {
+        Err(Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => None,
+        result => Some(result.is_ok()),
+    }
 }
 
 impl Supervisor {
@@ -158,7 +162,7 @@ impl Supervisor {
             transition: Transition::default(),
             buffer: vec![0; BUFFER_BYTES].into(),
             next_lookup: Instant::now(),
-            has_terminal: has_terminal(),
+            has_terminal: has_terminal() == Some(true),
             retiring: None,
             systemd: logs.is_foreground().then(Systemd::connect).flatten(),
             heritage,
@@ -237,7 +241,9 @@ impl Supervisor {
         for signal in self.signals.pending().collect::<Vec<_>>() {
             match signal {
                 SIGCHLD => self.reap(),
-                SIGHUP if self.has_terminal && !has_terminal() => self.shut_down(Haste::Drain),
+                SIGHUP if self.has_terminal && has_terminal() == Some(false) => {
+                    self.shut_down(Haste::Drain)
+                }
                 SIGHUP => self.reload(),
                 SIGUSR2 => self.retire_for_restart(),
                 _ if self.is_leaving(None) => self.shut_down(Haste::Abort),
