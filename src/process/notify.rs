@@ -1,16 +1,16 @@
 //! The socket on which one instance speaks sd_notify to zso.
 
-use std::io::{self, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg};
+use nix::sys::socket::UnixCredentials;
 use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::sys::socket::receive_with_sender;
 
 /// As much as systemd takes.
 const LONGEST_MESSAGE: usize = 4096;
-/// The most descriptors that the kernel puts in one message.
-const MOST_DESCRIPTORS: usize = 253;
 const LONGEST_EXTENSION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -51,31 +51,9 @@ impl NotifySocket {
     /// The next message and its sender. Descriptors that come with it are closed.
     pub fn receive(&self) -> Option<(Option<UnixCredentials>, Vec<Notification>)> {
         let mut text = [0; LONGEST_MESSAGE];
-        let mut control = nix::cmsg_space!(UnixCredentials, [RawFd; MOST_DESCRIPTORS]);
-        let mut parts = [IoSliceMut::new(&mut text)];
-        let message = recvmsg::<()>(
-            self.socket.as_raw_fd(),
-            &mut parts,
-            Some(&mut control),
-            MsgFlags::MSG_CMSG_CLOEXEC,
-        )
-        .ok()?;
-        let mut sender = None;
-        for control in message.cmsgs().into_iter().flatten() {
-            match control {
-                ControlMessageOwned::ScmCredentials(credentials) => sender = Some(credentials),
-                ControlMessageOwned::ScmRights(fds) => {
-                    fds.into_iter().for_each(|fd| _ = nix::unistd::close(fd))
-                }
-                _ => {}
-            }
-        }
-        let length = if message.flags.contains(MsgFlags::MSG_TRUNC) {
-            0
-        } else {
-            message.bytes
-        };
-        Some((sender, parse(&text[..length])))
+        let (length, sender) = receive_with_sender(self.as_fd(), &mut text).ok()?;
+        // One that was cut short could say what its sender did not.
+        Some((sender, parse(text.get(..length).unwrap_or_default())))
     }
 }
 

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use libc::sock_filter;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::UnixCredentials;
 
 const F_SETSIG: c_int = 10;
 
@@ -168,4 +169,32 @@ pub fn peer_groups(socket: BorrowedFd<'_>) -> Vec<nix::unistd::Gid> {
         .take_while(|&gid| gid != UNSET)
         .map(nix::unistd::Gid::from_raw)
         .collect()
+}
+
+/// The next datagram's whole length, and its sender, on a socket with `SO_PASSCRED`.
+///
+/// There is room for the credentials alone, so the kernel drops any descriptors. nix shows no
+/// part of a message that was cut like that.
+pub fn receive_with_sender(
+    socket: BorrowedFd<'_>,
+    buffer: &mut [u8],
+) -> io::Result<(usize, Option<UnixCredentials>)> {
+    #[repr(C)]
+    struct Control(libc::cmsghdr, libc::ucred);
+    let mut part = libc::iovec {
+        iov_base: buffer.as_mut_ptr().cast(),
+        iov_len: buffer.len(),
+    };
+    // SAFETY: both are integers and pointers, for which zero is valid.
+    let (mut control, mut message): (Control, libc::msghdr) = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
+    message.msg_control = (&raw mut control).cast();
+    message.msg_controllen = size_of::<Control>() as _;
+    // SAFETY: the kernel writes no more to `buffer` and `control` than their lengths.
+    let length =
+        Errno::result(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_TRUNC) })?;
+    let Control(header, sender) = control;
+    let is_sender =
+        (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_CREDENTIALS);
+    Ok((length as usize, is_sender.then(|| sender.into())))
 }
