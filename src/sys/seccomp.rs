@@ -2,23 +2,41 @@
 
 use std::ffi::c_long;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use nix::poll::PollFlags;
 use nix::unistd::Pid;
 use syscalls::{Errno, Sysno, syscall};
 
 use super::socket::{instruction, poll_now};
 
+const AUDIT_ARCH_64BIT: u32 = 0x8000_0000;
+
 #[derive(Clone)]
 pub struct Filter(Vec<sock_filter>);
 
 impl Filter {
-    /// The filter does not look at the architecture: it is no sandbox, and a call of another
-    /// ABI that has one of these numbers matches no listener and goes through.
+    /// A 32-bit program on a 64-bit kernel has other calls under these numbers, so those of
+    /// another width than zso's go through. The filter is no sandbox.
     pub fn notifying(calls: &[c_long]) -> Filter {
-        let mut program = vec![instruction(BPF_LD | BPF_W | BPF_ABS, 0)];
+        let load = |offset: usize| instruction(BPF_LD | BPF_W | BPF_ABS, offset as u32);
+        let to_allow = calls.len() as u8 + 1;
+        let (jt, jf) = if usize::BITS == 64 {
+            (0, to_allow)
+        } else {
+            (to_allow, 0)
+        };
+        let mut program = vec![
+            load(offset_of!(libc::seccomp_data, arch)),
+            sock_filter {
+                jt,
+                jf,
+                ..instruction(BPF_JMP | BPF_JSET | BPF_K, AUDIT_ARCH_64BIT)
+            },
+            load(offset_of!(libc::seccomp_data, nr)),
+        ];
         for (index, &call) in calls.iter().enumerate() {
             let jt = (calls.len() - index) as u8;
             program.push(sock_filter {
