@@ -171,16 +171,18 @@ impl Adopter {
         match (chosen, &asked) {
             // Letting it through would open an address that the user did not ask for.
             (None, &SocketName::Inet(asked)) => {
-                self.replace(call, fd, decoy(asked, is_udp)?.as_fd(), findings)?;
+                // No client comes to it, so no epoll misses it.
+                self.replace(call, fd, decoy(asked, is_udp)?.as_fd())?;
                 findings.push(Finding::Decoy(asked));
             }
             (chosen, _) => {
                 let offer = chosen.unwrap_or(matching[0]);
-                self.replace(call, fd, offers[offer].socket, findings)?;
+                let unwatched = self.replace(call, fd, offers[offer].socket)?;
                 findings.push(Finding::Adopted {
                     asked: asked.clone(),
                     got: offers[offer].address.clone(),
                 });
+                findings.extend(unwatched.map(Finding::Failed));
                 self.adoptions.retain(|adoption| adoption.offer != offer);
                 self.adoptions.push(Adoption {
                     offer,
@@ -194,13 +196,13 @@ impl Adopter {
     }
 
     /// Puts `socket` in place of the caller's `fd`, with its flags and its place in any epoll.
+    /// Returns why an epoll does not have it, if so.
     fn replace(
         &self,
         call: &Call,
         fd: RawFd,
         socket: BorrowedFd<'_>,
-        findings: &mut Vec<Finding>,
-    ) -> io::Result<()> {
+    ) -> io::Result<Option<io::Error>> {
         let flags = inspect::descriptor_flags(call.thread, fd).ok_or(io::ErrorKind::NotFound)?;
         let registrations: Vec<_> = inspect::descriptors(call.thread)
             .filter(
@@ -212,6 +214,7 @@ impl Adopter {
         self.calls
             .replace(call, fd, socket, flags & libc::O_CLOEXEC != 0)?;
         set_nonblocking(socket, flags & libc::O_NONBLOCK != 0)?;
+        let mut unwatched = None;
         for (epoll, event) in registrations {
             let carry = || {
                 let status = Process::new(call.thread.as_raw()).and_then(|thread| thread.status());
@@ -222,9 +225,9 @@ impl Adopter {
             let failure = carry()
                 .err()
                 .filter(|error| error.kind() != io::ErrorKind::AlreadyExists);
-            findings.extend(failure.map(Finding::Failed));
+            unwatched = unwatched.or(failure);
         }
-        Ok(())
+        Ok(unwatched)
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::errno::Errno;
+use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
 use syscalls::{Sysno, syscall};
 
@@ -44,9 +45,18 @@ pub fn register_as(
     mut event: libc::epoll_event,
 ) -> io::Result<()> {
     let (epoll, file) = (epoll.as_raw_fd(), file.as_raw_fd());
-    // SAFETY: after `unshare`, descriptors change in this thread alone, which uses no other.
+    // SAFETY: once the table is unshared, descriptors change in this thread alone, which uses no other.
     let register = move || unsafe {
-        Errno::result(libc::unshare(libc::CLONE_FILES))?;
+        // A signal handler would write to its pipe by a number that is about to change here.
+        SigSet::all().thread_block()?;
+        // This closes nothing. Container engines refuse `unshare` itself.
+        let unshare = libc::CLOSE_RANGE_UNSHARE;
+        Errno::result(libc::syscall(
+            libc::SYS_close_range,
+            i32::MAX,
+            i32::MAX,
+            unshare,
+        ))?;
         let epoll = Errno::result(libc::fcntl(epoll, libc::F_DUPFD, number + 1))?;
         Errno::result(libc::dup2(file, number))?;
         let added = Errno::result(libc::epoll_ctl(
