@@ -16,4 +16,4 @@ pub use family::{Death, Exit, Family, Gone, Tag};
 pub use launch::{Launch, as_app, env_from_file};
 pub use leftovers::clear_leftovers;
 pub use notify::{Notification, NotifySocket};
-pub use tree::Tree;
+pub use tree::{HeldSocket, Tree};

@@ -1,6 +1,7 @@
 //! The processes of one instance, and the order in which they are signalled.
 
 use std::collections::HashSet;
+use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -122,11 +123,17 @@ impl Tree {
                     .any(|socket| listeners.contains(&socket.inode))
             })
             .flatten();
-        let is_connected = |held: &&HeldSocket| {
-            held.copy_if(Protocol::Udp)
-                .is_some_and(|socket| socket.peer_addr().is_ok())
-        };
-        apart.filter(is_connected).map(|held| held.inode).collect()
+        let udp = apart.filter(|held| held.is(Protocol::Udp));
+        let mut inodes: Vec<u64> = udp.map(|held| held.inode).collect();
+        if !inodes.is_empty() {
+            let tables = [procfs::net::udp(), procfs::net::udp6()];
+            let connected: HashSet<u64> = (tables.into_iter().flatten().flatten())
+                .filter(|socket| socket.remote_address.port() != 0)
+                .map(|socket| socket.inode)
+                .collect();
+            inodes.retain(|inode| connected.contains(inode));
+        }
+        inodes
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = HeldSocket> {
@@ -146,13 +153,13 @@ pub struct HeldSocket {
 }
 
 impl HeldSocket {
-    /// A copy of it, if it is a Unix socket.
-    pub fn copy_if_unix(&self) -> Option<Socket> {
-        self.copy_if(Protocol::Unix)
+    /// A copy of it, if it is a Unix socket. Containers and Yama may refuse that.
+    pub fn copy_if_unix(&self) -> Option<io::Result<Socket>> {
+        self.is(Protocol::Unix)
+            .then(|| copy_descriptor(self.pid, self.fd).map(Socket::from))
     }
 
-    fn copy_if(&self, wanted: Protocol) -> Option<Socket> {
-        inspect::socket_protocol(self.pid, self.fd).filter(|&protocol| protocol == wanted)?;
-        copy_descriptor(self.pid, self.fd).ok().map(Socket::from)
+    fn is(&self, protocol: Protocol) -> bool {
+        inspect::socket_protocol(self.pid, self.fd) == Some(protocol)
     }
 }

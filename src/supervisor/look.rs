@@ -1,5 +1,6 @@
 //! Looks at an app's queues and connections for its policy.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::time::Instant;
 
@@ -7,7 +8,7 @@ use super::Supervisor;
 use super::entry::Waker;
 use super::reactor::AppId;
 use crate::listen::{Peer, Seen};
-use crate::process::Tree;
+use crate::process::{HeldSocket, Tree};
 use crate::protocol::{Connection, Lane, PerLane, Queue, Sight};
 
 impl Supervisor {
@@ -134,16 +135,17 @@ impl Supervisor {
         if listeners.iter().any(|listener| listener.is_unix()) {
             let mut known: HashSet<u64> = seen.iter().map(|seen| seen.inode).collect();
             let unknown = tree.sockets().filter(|held| known.insert(held.inode));
-            let is_accepted = |socket| {
-                listeners
-                    .iter()
-                    .any(|listener| listener.has_accepted(&socket))
+            let local = LazyCell::new(|| -> HashSet<u64> {
+                let sockets = self.diag.unix_sockets().into_iter().flatten();
+                sockets.map(|socket| socket.header.inode.into()).collect()
+            });
+            let is_accepted = |held: &HeldSocket| match held.copy_if_unix() {
+                Some(Ok(socket)) => listeners.iter().any(|own| own.has_accepted(&socket)),
+                // With no copy to ask, any socket of another namespace could be a client's.
+                Some(Err(_)) => !local.contains(&held.inode),
+                None => false,
             };
-            inodes.extend(
-                unknown
-                    .filter(|held| held.copy_if_unix().is_some_and(is_accepted))
-                    .map(|held| held.inode),
-            );
+            inodes.extend(unknown.filter(is_accepted).map(|held| held.inode));
         }
         if listeners.iter().any(|listener| listener.is_udp()) {
             let lanes = listeners
