@@ -4,11 +4,13 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
+use httparse::Status;
 use socket2::Socket;
 
 use super::Next;
 
-const LONGEST_STATUS_LINE: usize = 4096;
+/// Up to the final status, with any interim replies before it.
+const LONGEST_START: usize = 16 * 1024;
 const READS_PER_TURN: usize = 16;
 
 pub struct Probe {
@@ -100,13 +102,7 @@ impl Probe {
                 Stage::Holding => Some(true),
                 Stage::Reading(reply) => {
                     reply.extend_from_slice(input);
-                    let mut parsed = httparse::Response::new(&mut []);
-                    let is_garbage =
-                        parsed.parse(reply).is_err() || reply.len() > LONGEST_STATUS_LINE;
-                    parsed
-                        .code
-                        .map(|code| code < 400)
-                        .or(is_garbage.then_some(false))
+                    judge(reply)
                 }
                 Stage::Connecting(_) | Stage::Finishing => None,
             };
@@ -117,5 +113,23 @@ impl Probe {
             }
         }
         Next::Again
+    }
+}
+
+/// `None` until the final status has come.
+fn judge(reply: &[u8]) -> Option<bool> {
+    let mut rest = &reply[..reply.len().min(LONGEST_START)];
+    let undecided = (reply.len() >= LONGEST_START).then_some(false);
+    loop {
+        let mut headers = [httparse::EMPTY_HEADER; 100];
+        let mut parsed = httparse::Response::new(&mut headers);
+        let result = parsed.parse(rest);
+        match (parsed.code, result) {
+            // Such as "103 Early Hints", which any status may follow.
+            (Some(100 | 102..=199), Ok(Status::Complete(length))) => rest = &rest[length..],
+            (Some(100 | 102..=199) | None, Ok(_)) => return undecided,
+            (Some(100 | 102..=199) | None, Err(_)) => return Some(false),
+            (Some(code), _) => return Some(code < 400),
+        }
     }
 }
