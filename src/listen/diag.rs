@@ -185,10 +185,8 @@ impl Diag {
         let mut result = Ok(());
         loop {
             let length = (&self.0).read(&mut buffer)?;
-            let mut rest = &buffer[..length];
-            while let Some(length) = rest.first_chunk().map(|&bytes| u32::from_ne_bytes(bytes)) {
-                match NetlinkMessage::<SockDiagMessage>::deserialize(rest).map(|part| part.payload)
-                {
+            for part in parts(&buffer[..length]) {
+                match part {
                     Ok(NetlinkPayload::InnerMessage(reply)) => each(reply),
                     Ok(NetlinkPayload::Error(error)) => return Err(error.to_io()),
                     Ok(NetlinkPayload::Done(done)) if done.code < 0 => {
@@ -196,17 +194,25 @@ impl Diag {
                     }
                     Ok(NetlinkPayload::Done(_)) => return result,
                     Ok(_) => {}
-                    Err(error) => result = Err(io::Error::other(error.to_string())),
+                    Err(error) => result = Err(error),
                 }
-                rest = rest
-                    .get(length.next_multiple_of(4) as usize..)
-                    .unwrap_or_default();
             }
             if flags & NLM_F_DUMP == 0 {
                 return result;
             }
         }
     }
+}
+
+/// The messages of one datagram. Each starts with its length, and is padded to four bytes.
+fn parts(mut rest: &[u8]) -> impl Iterator<Item = io::Result<NetlinkPayload<SockDiagMessage>>> {
+    std::iter::from_fn(move || {
+        let length = (u32::from_ne_bytes(*rest.first_chunk()?) as usize).clamp(1, rest.len());
+        let part = NetlinkMessage::deserialize(&rest[..length]);
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        let part = part.map_err(|error| io::Error::other(error.to_string()));
+        Some(part.map(|part| part.payload))
+    })
 }
 
 pub(super) fn every_family(port: u16) -> [SocketAddr; 2] {
