@@ -39,6 +39,9 @@ struct Options {
     /// Bind and close each address first, to see whether it is free
     #[arg(long)]
     try_bind: bool,
+    /// Add the socket to an epoll before bind, as Asio does, and wait there for the first client
+    #[arg(long)]
+    epoll_first: bool,
     /// Unlink a Unix socket's path before bind and at exit
     #[arg(long)]
     unlink: bool,

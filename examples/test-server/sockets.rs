@@ -1,7 +1,7 @@
 //! The ways in which a server comes by its listeners.
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::{env, fs, io};
 
@@ -76,10 +76,18 @@ impl Listener {
         }
         let socket = Socket::new(address.domain(), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
+        let mut epoll = options.epoll_first.then(mio::Poll::new).transpose()?;
+        if let Some(epoll) = &epoll {
+            let mut source = mio::unix::SourceFd(&socket.as_raw_fd());
+            (epoll.registry()).register(&mut source, mio::Token(0), mio::Interest::READABLE)?;
+        }
         socket
             .bind(&address)
             .with_context(|| format!("cannot bind {text}"))?;
         socket.listen(options.backlog)?;
+        if let Some(epoll) = &mut epoll {
+            epoll.poll(&mut mio::Events::with_capacity(1), None)?;
+        }
         Ok(Listener {
             socket,
             source: format!("bind {text}"),

@@ -10,6 +10,7 @@ mod fleet;
 mod flood;
 mod host;
 mod journal;
+mod kernel;
 mod port;
 pub mod processes;
 mod project;

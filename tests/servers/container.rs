@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
+use nix::errno::Errno;
 use nix::sys::signal::Signal;
 
-use crate::rig::{Project, Running, declare, processes, wait_for, wait_until};
+use crate::rig::{Project, Running, declare, holds_for, processes, wait_for, wait_until};
 
 /// A uid that /etc/passwd does not have.
 const STRANGER: u32 = 424_242;
@@ -102,4 +103,25 @@ fn with_nowhere_to_write_the_error_names_the_way_out() {
         .wait()
         .exits(1)
         .complains(&["state folder", "ZSO_STATE_DIR"]);
+}
+
+#[test]
+fn a_unix_client_of_another_network_namespace_holds_a_drain_even_without_pidfd_getfd() {
+    let start = "unshare --user --map-current-user --net zso start";
+    for is_refused in [false, true] {
+        let project = Project::new();
+        let web = project.unix_address("web.sock");
+        project.declare(&format!("test-server --bind {web}"), &web, "");
+        if is_refused {
+            project.start_refusing(start, libc::SYS_pidfd_getfd, None, Errno::EPERM);
+        } else {
+            project.shell(start).succeeds();
+        }
+        let request = project.request_in_flight(&web);
+        let mut sleep = project.spawn("zso sleep web");
+        holds_for(0.5, "the drain waits", || sleep.is_running());
+        project.open_gate();
+        request.reply().served();
+        sleep.wait().succeeds();
+    }
 }

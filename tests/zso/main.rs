@@ -25,6 +25,7 @@ mod idle;
 mod import;
 mod including;
 mod init;
+mod kernels;
 mod limits;
 mod listening;
 mod logs;
