@@ -58,6 +58,11 @@ pub fn execute(file: Option<&Path>, arguments: Arguments) -> Result {
 fn print(snapshot: &Snapshot, arguments: &Arguments) -> Result {
     if arguments.json {
         let json = serde_json::to_string_pretty(snapshot).context("cannot encode the status")?;
+        // JSON lets these controls stand in a string, and a terminal would obey them.
+        let json = ('\u{7f}'..='\u{9f}').fold(json, |json, control| match json.contains(control) {
+            true => json.replace(control, &format!("\\u{:04x}", u32::from(control))),
+            false => json,
+        });
         output::written(io::stdout().write_all((json + "\n").as_bytes()))
     } else if arguments.apps.is_empty() {
         output::result(&table::render(&snapshot.apps, output::width()))
