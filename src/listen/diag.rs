@@ -255,3 +255,46 @@ fn spoke_last(info: &TcpInfo) -> bool {
         && (info.last_data_sent < info.last_data_recv
             || info.last_data_sent == info.last_data_recv && tie_break)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn message(kind: u16, body: &[u8]) -> Vec<u8> {
+        let length = 16 + body.len();
+        let mut bytes = [
+            &(length as u32).to_ne_bytes()[..],
+            &kind.to_ne_bytes(),
+            &[0; 10],
+            body,
+        ]
+        .concat();
+        bytes.resize(length.next_multiple_of(4), 0);
+        bytes
+    }
+
+    proptest! {
+        #[test]
+        fn the_end_is_found_after_any_parts_that_make_no_sense(
+            bodies in vec((prop_oneof![Just(constants::AF_UNIX), Just(constants::AF_INET), any::<u8>()], vec(any::<u8>(), 0..120)), 0..8),
+        ) {
+            let mut datagram = Vec::new();
+            for (family, rest) in &bodies {
+                datagram.extend(message(constants::SOCK_DIAG_BY_FAMILY, &[&[*family], &rest[..]].concat()));
+            }
+            datagram.extend(message(libc::NLMSG_DONE as u16, &[0; 4]));
+            let parts = Vec::from_iter(parts(&datagram));
+            prop_assert_eq!(parts.len(), bodies.len() + 1);
+            prop_assert!(matches!(parts.last(), Some(Ok(NetlinkPayload::Done(_)))));
+        }
+
+        #[test]
+        fn any_lengths_come_to_an_end(words in vec(prop_oneof![0..40_u32, any::<u32>()], 0..40)) {
+            let datagram = Vec::from_iter(words.iter().flat_map(|word| word.to_ne_bytes()));
+            prop_assert!(parts(&datagram).take(100).count() <= words.len());
+        }
+    }
+}

@@ -82,3 +82,43 @@ fn parse_socket_name(bytes: &[u8]) -> Option<SocketName> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use socket2::SockAddr;
+
+    use super::*;
+
+    /// Reads it out of this process, as out of an app.
+    fn read(address: &SockAddr, length: u32) -> Option<SocketName> {
+        let pointer = address.as_ptr().expose_provenance() as u64;
+        Caller(Pid::this())
+            .socket_name(pointer, length.into())
+            .unwrap()
+    }
+
+    proptest! {
+        #[test]
+        fn an_address_is_read_rightly_or_if_cut_short_not_at_all(inet: SocketAddr, length in 0..200_u32) {
+            let address = SockAddr::from(inet);
+            let name = SocketName::Inet(SocketAddr::new(inet.ip(), inet.port()));
+            let needed = if inet.is_ipv4() { 8 } else { 24 };
+            prop_assert_eq!(read(&address, length), (length >= needed).then_some(name));
+        }
+
+        #[test]
+        fn a_path_is_read_with_or_without_its_nul(path in vec(1..=u8::MAX, 1..108), more in 0..9_u32) {
+            let path = Path::new(OsStr::from_bytes(&path));
+            let address = SockAddr::unix(path).unwrap();
+            prop_assert_eq!(read(&address, address.len() - 1 + more), Some(SocketName::Unix(path.into())));
+        }
+
+        #[test]
+        fn another_family_or_an_abstract_name_is_nothing_of_zsos(family in 0..48_u16, rest in vec(any::<u8>(), 0..126)) {
+            let name = parse_socket_name(&[&family.to_ne_bytes()[..], &[0], &rest].concat());
+            prop_assert!(name.is_none() || [libc::AF_INET, libc::AF_INET6].contains(&family.into()));
+        }
+    }
+}

@@ -80,3 +80,27 @@ fn parse(message: &[u8]) -> Vec<Notification> {
         .filter_map(line)
         .collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_field_is_heard_whatever_the_lines_around_it(noise in vec(any::<u8>(), 0..200), micros: u64) {
+            let field = format!("\nEXTEND_TIMEOUT_USEC={micros}\n");
+            let heard = parse(&[&noise, field.as_bytes(), &noise].concat());
+            let time = Duration::from_micros(micros).min(LONGEST_EXTENSION);
+            prop_assert_eq!(heard, [Notification::Extend(time)]);
+        }
+
+        #[test]
+        fn a_status_is_only_text(text in "(READY=1|STOPPING=1|[^\n\0]){0,20}") {
+            let heard = parse(format!("STATUS={text}").as_bytes());
+            prop_assert_eq!(heard, [Notification::Status(text)]);
+        }
+    }
+}

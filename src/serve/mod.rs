@@ -5,6 +5,8 @@ mod admin;
 mod fallback;
 mod probe;
 mod relay;
+#[cfg(test)]
+mod tests;
 
 pub use admin::{Dialect, Inquiry, Query, Report, Verdict};
 pub use fallback::{Page, Refusal};

@@ -5,6 +5,7 @@ mod documents;
 mod env_files;
 mod flags;
 mod machine;
+mod properties;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
