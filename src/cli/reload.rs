@@ -6,6 +6,7 @@ use anyhow::anyhow;
 
 use super::{Error, Result, client, output, target};
 use crate::protocol::{Reply, Request};
+use crate::state::text;
 
 pub fn execute(file: Option<&Path>) -> Result {
     let folder = target::supervisor(file)?.ok_or_else(|| target::not_running(None))?;
@@ -14,7 +15,8 @@ pub fn execute(file: Option<&Path>) -> Result {
     let mut replies = running.send(&Request::Reload)?.ok_or_else(not_running)?;
     match replies.next()? {
         Some(Reply::Reloaded(summary)) => {
-            output::result(&format!("reloaded {}: {summary}\n", folder.source()))
+            let path = text::plain(&folder.source().to_string());
+            output::result(&format!("reloaded {path}: {summary}\n"))
         }
         Some(Reply::BadFile(error)) => Err(Error::Usage(error)),
         Some(_) | None => Err(anyhow!("zso ({}) exited before it was done", running.holder).into()),
