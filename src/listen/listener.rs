@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use ipnet::IpNet;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -25,6 +25,12 @@ use crate::protocol::{Lane, PerLane, Share};
 use crate::sys::descriptors::check_room;
 use crate::sys::signals::arrival_signal;
 use crate::sys::socket::{self as sys, Program};
+
+/// The longest queue that the kernel allows.
+static KERNELS_BACKLOG: LazyLock<u32> = LazyLock::new(|| {
+    let text = std::fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap_or_default();
+    text.trim().parse().unwrap_or(u32::MAX)
+});
 
 pub struct Listener {
     pub(super) place: Place,
@@ -394,7 +400,10 @@ impl Listener {
             self.tallies[lane].go_blind();
             arm(socket)?;
         }
-        if !self.is_shut(lane) {
+        // Only where needed: should the app shut the lane down just now, `listen` would move it
+        // to the end of its group unnoticed.
+        let is_whole = |(_, backlog)| backlog >= self.backlog().min(*KERNELS_BACKLOG);
+        if !sys::accept_queue(socket.as_fd()).is_ok_and(is_whole) && !self.is_shut(lane) {
             self.listen(socket)?;
         }
         if self.is_unix() {

@@ -121,7 +121,7 @@ impl Listener {
         let caught =
             std::iter::from_fn(|| self.trap.as_ref()?.accept().ok()).take(CATCHES_PER_TURN);
         caught
-            .map(|(stranger, _)| stranger.set_linger(Some(Duration::ZERO)))
+            .inspect(|(stranger, _)| drop(stranger.set_linger(Some(Duration::ZERO))))
             .count()
             == CATCHES_PER_TURN
     }

@@ -72,10 +72,7 @@ impl Facts {
             if share == Share::ALL {
                 self.release(front, sight, turn);
             }
-        } else if !stays
-            || back.is_none()
-            || self.is_doomed(front, Manner::Now)
-            || debut.is_some()
+        } else if !stays || back.is_none() || self.is_doomed(front, Manner::Now) || debut.is_some()
         {
             turn.steer(front, Share::NONE);
             self.release(front, sight, turn);
