@@ -96,27 +96,25 @@ impl Adopter {
             };
             let (caller, [first, second, ..]) = (Caller(call.thread), call.args);
             let held_back = match call.number {
-                libc::SYS_bind => self.bind(&call, offers, findings).unwrap_or_else(|error| {
-                    findings.extend(
-                        self.calls
-                            .is_waiting(&call)
-                            .then_some(Finding::Failed(error)),
-                    );
-                    false
-                }),
-                libc::SYS_listen => inspect::socket_inode(call.thread, first as RawFd)
-                    .is_some_and(|socket| offers.iter().any(|offer| inode(offer.socket) == socket)),
-                libc::SYS_unlinkat => is_offered(caller, first as RawFd, second, offers),
-                _ => is_offered(caller, libc::AT_FDCWD, first, offers),
+                libc::SYS_bind => self.bind(&call, offers, findings),
+                libc::SYS_listen => Ok(inspect::socket_inode(call.thread, first as RawFd)
+                    .is_some_and(|socket| {
+                        offers.iter().any(|offer| inode(offer.socket) == socket)
+                    })),
+                libc::SYS_unlinkat => Ok(is_offered(caller, first as RawFd, second, offers)),
+                _ => Ok(is_offered(caller, libc::AT_FDCWD, first, offers)),
             };
-            self.calls.answer(
-                &call,
-                if held_back {
-                    Answer::Succeed
-                } else {
-                    Answer::Proceed
-                },
-            );
+            let answer = match held_back.as_ref().map_err(io::Error::raw_os_error) {
+                Ok(true) => Answer::Succeed,
+                // The bind may be one that zso stands in for, on a wider address than zso's.
+                Err(Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM))) => {
+                    Answer::Fail(errno)
+                }
+                Ok(false) | Err(_) => Answer::Proceed,
+            };
+            let error = held_back.err().filter(|_| self.calls.is_waiting(&call));
+            findings.extend(error.map(Finding::Failed));
+            self.calls.answer(&call, answer);
         }
         true
     }
@@ -203,7 +201,7 @@ impl Adopter {
         fd: RawFd,
         socket: BorrowedFd<'_>,
     ) -> io::Result<Option<io::Error>> {
-        let flags = inspect::descriptor_flags(call.thread, fd).ok_or(io::ErrorKind::NotFound)?;
+        let flags = inspect::descriptor_flags(call.thread, fd)?;
         let registrations: Vec<_> = inspect::descriptors(call.thread)
             .filter(
                 |(_, target)| matches!(target, FDTarget::AnonInode(kind) if kind == "[eventpoll]"),

@@ -2,7 +2,7 @@
 //! is never an error.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::fd::RawFd;
 
 use nix::unistd::Pid;
@@ -110,18 +110,19 @@ pub fn socket_protocol(pid: Pid, fd: RawFd) -> Option<Protocol> {
     }
 }
 
-fn fdinfo(pid: Pid, fd: RawFd) -> Option<String> {
-    fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).ok()
+fn fdinfo(pid: Pid, fd: RawFd) -> io::Result<String> {
+    fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}"))
 }
 
 /// The descriptor's `O_*` flags, `O_CLOEXEC` among them.
-pub fn descriptor_flags(pid: Pid, fd: RawFd) -> Option<i32> {
-    i32::from_str_radix(field(&fdinfo(pid, fd)?, "flags:")?, 8).ok()
+pub fn descriptor_flags(pid: Pid, fd: RawFd) -> io::Result<i32> {
+    let info = fdinfo(pid, fd)?;
+    i32::from_str_radix(field(&info, "flags:").unwrap_or_default(), 8).map_err(io::Error::other)
 }
 
 /// How the process's descriptor `fd` is registered with its descriptor `epoll`.
 pub fn registration(pid: Pid, epoll: RawFd, fd: RawFd) -> Option<libc::epoll_event> {
-    let (info, fd) = (fdinfo(pid, epoll)?, fd.to_string());
+    let (info, fd) = (fdinfo(pid, epoll).ok()?, fd.to_string());
     let line = info.lines().find(|line| field(line, "tfd:") == Some(&fd))?;
     let hex = |name| u64::from_str_radix(field(line, name)?, 16).ok();
     Some(libc::epoll_event {

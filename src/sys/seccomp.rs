@@ -90,6 +90,8 @@ pub enum Answer {
     Proceed,
     /// The call returns 0 and has no effect.
     Succeed,
+    /// The call fails with this errno and has no effect.
+    Fail(i32),
 }
 
 pub struct Calls(pub OwnedFd);
@@ -149,14 +151,15 @@ impl Calls {
 
     /// A caller that has gone needs no answer, so this cannot fail.
     pub fn answer(&self, call: &Call, answer: Answer) {
-        let flags = match answer {
-            Answer::Proceed => libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
-            Answer::Succeed => 0,
+        let (flags, error) = match answer {
+            Answer::Proceed => (libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32, 0),
+            Answer::Succeed => (0, 0),
+            Answer::Fail(errno) => (0, -errno),
         };
         let mut response = libc::seccomp_notif_resp {
             id: call.id,
             val: 0,
-            error: 0,
+            error,
             flags,
         };
         let _ = self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response);

@@ -69,6 +69,31 @@ fn crowded(command: &str) -> (Project, Address, Vec<Connection>) {
 }
 
 #[test]
+fn a_bind_that_zso_has_no_descriptor_to_look_at_fails_and_opens_no_other_address() {
+    let project = Project::new();
+    let web = project.address();
+    let other = web.on("127.0.0.2");
+    let command = format!(
+        "touch waits; until [ -e go ]; do sleep 0.02; done; test-server --bind {other} 2>error; \
+         until [ -e again ]; do sleep 0.02; done; exec test-server --bind {other}"
+    );
+    project.declare(&command, &web, "");
+    project.start();
+    let (zso, client) = (project.supervisor(), web.send("/"));
+    wait_until("the app", || project.dir().join("waits").exists());
+    limit(&project, zso, "nofile=3");
+    project.write("go", "");
+    wait_until("the bind to fail", || {
+        let error = fs::read_to_string(project.dir().join("error"));
+        error.is_ok_and(|error| error.contains("Too many open files"))
+    });
+    lift(&project, zso, "nofile");
+    project.write("again", "");
+    client.reply().served();
+    assert!(other.refuses());
+}
+
+#[test]
 fn out_of_descriptors_clients_wait_and_commands_are_heard() {
     let (project, web, clients) = crowded("test-server");
     assert_calm(project.supervisor());
