@@ -3,10 +3,11 @@
 //! Thousands of these stay in memory while their apps sleep, so they are small and
 //! apps with equal settings share one `Settings`.
 
-use std::fmt;
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fmt, thread};
 
 use super::Settings;
 
@@ -21,8 +22,8 @@ pub struct App {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Command {
-    /// The exact argv, never empty.
-    Argv(Box<[Box<str>]>),
+    /// The exact argv, never empty, with a NUL between its words.
+    Argv(Box<str>),
     /// What one would type in a shell.
     Line(Box<str>),
 }
@@ -39,6 +40,40 @@ pub enum Address {
     Tcp(SocketAddr),
     Udp(SocketAddr),
     Unix(Box<Path>),
+}
+
+/// Moves the apps to memory of their own. The parse leaves them strewn over the pages that it
+/// has freed, and a new thread allocates from other ones.
+pub fn compact(apps: Vec<&mut App>) {
+    if apps.is_empty() {
+        return;
+    }
+    let copy = || {
+        let mut copies = HashMap::new();
+        let apps = apps.iter().map(|app| {
+            let settings = copies.entry(Arc::as_ptr(&app.settings));
+            let settings = settings
+                .or_insert_with(|| Arc::new(Settings::clone(&app.settings)))
+                .clone();
+            App {
+                name: (*app.name).into(),
+                command: app.command.clone(),
+                listen: app.listen.clone(),
+                settings,
+            }
+        });
+        apps.collect::<Vec<_>>()
+    };
+    let copies = thread::scope(|scope| {
+        thread::Builder::new()
+            .spawn_scoped(scope, copy)
+            .ok()?
+            .join()
+            .ok()
+    });
+    apps.into_iter()
+        .zip(copies.into_iter().flatten())
+        .for_each(|(app, copy)| *app = copy);
 }
 
 impl App {

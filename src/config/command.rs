@@ -23,10 +23,9 @@ pub(super) fn parse(value: &Value) -> Result<Command, Fault> {
     let empty = || Fault::new("the command is empty");
     match value.get_ref() {
         DeValue::Array(items) => {
-            let argv = items.iter().map(|item| value::text(item).map(Box::from));
-            let argv: Box<[Box<str>]> = argv.collect::<Result<_, _>>()?;
+            let argv: Vec<_> = items.iter().map(value::text).collect::<Result<_, _>>()?;
             match argv.first() {
-                Some(program) if !program.is_empty() => Ok(Command::Argv(argv)),
+                Some(program) if !program.is_empty() => Ok(Command::Argv(argv.join("\0").into())),
                 _ => Err(empty()),
             }
         }
@@ -61,7 +60,7 @@ impl Command {
     /// What to execute. Never empty.
     pub fn argv(&self) -> Vec<String> {
         let line = match self {
-            Command::Argv(argv) => return argv.iter().map(|word| word.to_string()).collect(),
+            Command::Argv(argv) => return argv.split('\0').map(str::to_owned).collect(),
             Command::Line(line) => line,
         };
         let script = match shell::shape(line) {
@@ -100,7 +99,7 @@ impl fmt::Display for Command {
             Command::Line(line) => f.write_str(line),
             Command::Argv(argv) => {
                 let quoted = |word| shlex::try_quote(word).unwrap_or(Cow::Borrowed(word));
-                let words: Vec<_> = argv.iter().map(|word| quoted(word)).collect();
+                let words: Vec<_> = argv.split('\0').map(quoted).collect();
                 f.write_str(&words.join(" "))
             }
         }

@@ -22,6 +22,8 @@ pub struct Seen {
     /// 0 while no process has it: before `accept`, and after `close`.
     pub inode: u64,
     pub peer: Option<Peer>,
+    /// For TCP, the address that the client dialled.
+    pub local: Option<SocketAddr>,
 }
 
 /// The other end of a connection.
@@ -53,6 +55,7 @@ impl Seen {
             connection: Connection::unanswered(inode),
             inode,
             peer: None,
+            local: None,
         }
     }
 }
@@ -85,10 +88,48 @@ impl Diag {
                     connection,
                     inode: socket.header.inode.into(),
                     peer: Some(Peer::Inet(peer)),
+                    local: Some(SocketAddr::new(
+                        id.source_address.to_canonical(),
+                        id.source_port,
+                    )),
                 });
             }
         })?;
         Ok(seen)
+    }
+
+    /// The connection, if a process still has it. The kernel looks up just this one.
+    pub fn find_again(&self, seen: &Seen) -> Option<Connection> {
+        let (Some(local), Some(Peer::Inet(peer))) = (seen.local, seen.peer) else {
+            let sockets = self.unix(seen.inode as u32, ShowFlags::empty(), 0).ok()?;
+            return sockets.first().map(|_| seen.connection);
+        };
+        let socket_id = SocketId {
+            source_port: local.port(),
+            destination_port: peer.port(),
+            source_address: local.ip(),
+            destination_address: peer.ip(),
+            interface_id: 0,
+            cookie: seen.connection.id.to_ne_bytes(),
+        };
+        let request = InetRequest {
+            family: if local.is_ipv4() {
+                constants::AF_INET
+            } else {
+                constants::AF_INET6
+            },
+            protocol: constants::IPPROTO_TCP,
+            extensions: inet::ExtensionFlags::empty(),
+            states: inet::StateFlags::all(),
+            socket_id,
+        };
+        let mut found = None;
+        let is_held = |reply| matches!(reply, SockDiagMessage::InetResponse(socket) if u64::from(socket.header.inode) == seen.inode);
+        self.ask(SockDiagMessage::InetRequest(request), 0, |reply| {
+            found = is_held(reply).then_some(seen.connection)
+        })
+        .ok()?;
+        found
     }
 
     /// The ports on which a handshake is under way.

@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 
 use ipnet::IpNet;
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use super::programs::{self, Routes};
@@ -48,6 +49,12 @@ impl Port {
             // Options that an app sets before an adopted `bind` are lost, and servers that set
             // this one count on it: without it their replies take 40 ms.
             socket.set_tcp_nodelay(true)?;
+        } else if self.address.is_ipv4() {
+            // Servers reply by it, and it is recorded as a datagram arrives: too early for the
+            // app that this datagram wakes.
+            setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
+        } else {
+            setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?;
         }
         Ok(socket)
     }

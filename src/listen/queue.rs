@@ -55,7 +55,9 @@ impl Listener {
                 } else {
                     Ok(0)
                 };
-                memory.map(|bytes| self.tallies[lane].estimate_datagrams(bytes))
+                memory.map(|bytes| {
+                    self.tallies[lane].estimate_datagrams(bytes, sys::last_read_stamp(socket))
+                })
             }
             Place::Unix(_) if any() => diag.unix_queue_length(inode(socket) as u32),
             Place::Unix(_) => Ok(0),
@@ -76,6 +78,7 @@ impl Listener {
         let socket = self.lanes[lane].as_ref().ok_or(io::ErrorKind::WouldBlock)?;
         let client = if self.is_udp() {
             socket.recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_DONTWAIT)?;
+            self.tallies[lane].discard_datagram(sys::last_read_stamp(socket.as_fd()));
             None
         } else {
             check_room()?;
@@ -121,7 +124,7 @@ impl Listener {
         let caught =
             std::iter::from_fn(|| self.trap.as_ref()?.accept().ok()).take(CATCHES_PER_TURN);
         caught
-            .inspect(|(stranger, _)| drop(stranger.set_linger(Some(Duration::ZERO))))
+            .inspect(|(stranger, _)| _ = stranger.set_linger(Some(Duration::ZERO)))
             .count()
             == CATCHES_PER_TURN
     }

@@ -3,7 +3,7 @@
 //! The kernel raises one signal for each connection that joins the queue. Whatever the signals
 //! have announced and the queue no longer holds, somebody has accepted.
 
-use std::mem::take;
+use std::mem::{replace, take};
 
 use crate::protocol::Queue;
 
@@ -20,6 +20,7 @@ pub struct Tally {
     /// The memory that a UDP queue took at the last look, and whether a datagram has come since.
     bytes: u32,
     grown: bool,
+    stamp: u32,
     moved: bool,
     blind: bool,
 }
@@ -56,18 +57,25 @@ impl Tally {
         self.moved = true;
     }
 
-    /// The kernel tells only the memory that a UDP queue takes. If that has shrunk, or has not
-    /// grown with the arrivals, the app has read some.
-    pub fn estimate_datagrams(&mut self, bytes: u32) -> u32 {
-        let (before, grown) = (
-            std::mem::replace(&mut self.bytes, bytes),
-            take(&mut self.grown),
-        );
+    /// The kernel does not count a UDP queue. But the app has read from it if the `stamp` of the
+    /// last datagram read has changed, or if the queue's memory has not grown with the arrivals.
+    /// Each sign can fail: an app may take the stamps itself, and memory is freed in batches.
+    pub fn estimate_datagrams(&mut self, bytes: u32, stamp: u32) -> u32 {
+        let (before, grown) = (replace(&mut self.bytes, bytes), take(&mut self.grown));
+        let was_read = replace(&mut self.stamp, stamp) != stamp
+            || bytes < before
+            || bytes == before && grown && bytes > 0;
+        self.moved |= was_read;
         match bytes {
             0 => 0,
-            _ if bytes < before || bytes == before && grown => 1,
+            _ if was_read => 1,
             _ => self.expected.max(1) as u32,
         }
+    }
+
+    /// zso itself has read a datagram, with this stamp.
+    pub fn discard_datagram(&mut self, stamp: u32) {
+        (self.stamp, self.bytes, self.grown) = (stamp, 0, false);
     }
 
     /// The clients that have arrived since the last call.

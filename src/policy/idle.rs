@@ -22,7 +22,7 @@ impl Idle {
     /// When the connections must be looked at next.
     pub fn deadline(self, timeout: Duration) -> Instant {
         match self {
-            Idle::Active(at) => at + (timeout / 8).clamp(SHORTEST_PERIOD, LONGEST_PERIOD),
+            Idle::Active(at) => at + (timeout / 4).clamp(SHORTEST_PERIOD, LONGEST_PERIOD),
             Idle::Since(at) => at + timeout,
         }
     }

@@ -102,9 +102,7 @@ pub enum Haste {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
-    Look {
-        connections: bool,
-    },
+    Look(Depth),
     /// Send new clients to this lane, but for this share of them.
     Steer(Lane, Share),
     /// Turn new clients away for good.
@@ -137,6 +135,17 @@ pub enum Action {
     /// Run a hook that the app has.
     Hook(Lane, Hook, Option<StopReason>),
     Tell(Lane, Notice),
+}
+
+/// How much of an app a look takes in. Listing connections costs a walk over all that the
+/// machine has.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Depth {
+    #[default]
+    Queues,
+    /// Also the connections, of which one that is open may stand for all.
+    AnyConnection,
+    AllConnections,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

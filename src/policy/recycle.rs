@@ -89,6 +89,12 @@ impl Recycle {
         };
     }
 
+    /// Whether the watch has begun.
+    pub fn is_near(&self, rules: &Settings) -> bool {
+        self.remaining(rules)
+            .is_some_and(|remaining| remaining <= LEAD)
+    }
+
     pub fn is_due(&self) -> bool {
         self.due_since.is_some()
     }
@@ -110,12 +116,7 @@ impl Recycle {
             self.has_served_enough(turn.rules) || turn.has_passed(began, turn.rules.max_age);
         if is_due && !self.is_due() {
             self.fall_due(turn.now);
-        } else if !is_due
-            && (self.is_due()
-                || self
-                    .remaining(turn.rules)
-                    .is_none_or(|remaining| remaining > LEAD))
-        {
+        } else if !is_due && (self.is_due() || !self.is_near(turn.rules)) {
             *self = Recycle {
                 clients: self.clients,
                 ..Recycle::default()

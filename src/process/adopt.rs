@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 
 use nix::unistd::Pid;
-use procfs::process::{FDTarget, Process};
+use procfs::process::Process;
 use socket2::{Domain, Socket, Type};
 
 use super::caller::{Caller, SocketName};
@@ -24,6 +24,7 @@ use crate::sys::socket::{inode, make_unreachable, set_nonblocking};
 
 /// How many calls are answered before the loop gets its turn.
 const BATCH: usize = 64;
+const SHORT_BACKLOG: u32 = 511;
 
 /// Newer architectures have only `unlinkat`.
 fn unlink_call() -> Option<c_long> {
@@ -71,19 +72,18 @@ pub struct Adopter {
 
 impl Adopter {
     pub fn filter(offers: &[Offer<'_>]) -> Filter {
-        let mut calls = vec![libc::SYS_bind, libc::SYS_listen];
-        if offers
-            .iter()
-            .any(|offer| matches!(offer.address, Address::Unix(_)))
-        {
-            calls.extend([libc::SYS_unlinkat].into_iter().chain(unlink_call()));
+        let mut calls = vec![libc::SYS_bind];
+        // A TCP client of a full queue tries again, and zso soon lengthens it. A Unix one fails.
+        if !offers.iter().any(|offer| offer.address.is_unix()) {
+            return Filter::notifying(&calls, SHORT_BACKLOG);
         }
-        Filter::notifying(&calls)
+        calls.extend([libc::SYS_unlinkat].into_iter().chain(unlink_call()));
+        Filter::notifying(&calls, u32::MAX)
     }
 
     pub fn new(notifier: OwnedFd) -> Adopter {
         Adopter {
-            calls: Calls(notifier),
+            calls: Calls::new(notifier),
             adoptions: Vec::new(),
         }
     }
@@ -202,11 +202,8 @@ impl Adopter {
         socket: BorrowedFd<'_>,
     ) -> io::Result<Option<io::Error>> {
         let flags = inspect::descriptor_flags(call.thread, fd)?;
-        let registrations: Vec<_> = inspect::descriptors(call.thread)
-            .filter(
-                |(_, target)| matches!(target, FDTarget::AnonInode(kind) if kind == "[eventpoll]"),
-            )
-            .filter_map(|(epoll, _)| Some((epoll, inspect::registration(call.thread, epoll, fd)?)))
+        let registrations: Vec<_> = inspect::epolls(call.thread, fd)
+            .filter_map(|epoll| Some((epoll, inspect::registration(call.thread, epoll, fd)?)))
             .collect();
         // This fails if the caller has gone, so what /proc said above was about the caller.
         self.calls

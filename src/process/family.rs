@@ -16,7 +16,7 @@ use anyhow::{Context, ensure};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
-use nix::unistd::{Pid, getpid};
+use nix::unistd::Pid;
 
 use super::inspect;
 use super::launch::Launch;
@@ -220,7 +220,7 @@ impl Family {
 
     /// Only zso removes entries from its list of children, so a reading misses none.
     fn sort_orphans(&mut self) {
-        for pid in inspect::children(getpid()) {
+        for pid in inspect::own_children() {
             if self.children.contains_key(&pid) {
                 continue;
             }

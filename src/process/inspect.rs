@@ -2,8 +2,9 @@
 //! is never an error.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::RawFd;
+use std::path::Path;
 
 use nix::unistd::Pid;
 use procfs::process::{FDTarget, LimitValue, Process, Stat};
@@ -19,6 +20,15 @@ fn process(pid: Pid) -> Option<Process> {
 /// Whether this kernel lists each thread's children, which `children` relies on.
 pub fn lists_children() -> bool {
     fs::exists("/proc/thread-self/children").unwrap_or(false)
+}
+
+/// The children of the calling thread, which as zso's first also gets the orphans.
+pub fn own_children() -> Vec<Pid> {
+    let list = read("/proc/thread-self/children").unwrap_or_default();
+    list.split_whitespace()
+        .filter_map(|pid| pid.parse().ok())
+        .map(Pid::from_raw)
+        .collect()
 }
 
 pub fn children(pid: Pid) -> Vec<Pid> {
@@ -81,6 +91,23 @@ pub fn descriptors(pid: Pid) -> impl Iterator<Item = (RawFd, FDTarget)> {
         .map(|info| (info.fd, info.target))
 }
 
+/// The process's epoll descriptors. An app waits for this, so `other` is not even looked at.
+pub fn epolls(pid: Pid, other: RawFd) -> impl Iterator<Item = RawFd> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    entries.filter_map(move |entry| {
+        let fd = entry
+            .file_name()
+            .to_str()?
+            .parse()
+            .ok()
+            .filter(|&fd| fd > libc::STDERR_FILENO && fd != other)?;
+        (fs::read_link(entry.path()).ok()? == Path::new("anon_inode:[eventpoll]")).then_some(fd)
+    })
+}
+
 pub fn socket_inode(pid: Pid, fd: RawFd) -> Option<u64> {
     match fs::read_link(format!("/proc/{pid}/fd/{fd}"))
         .ok()?
@@ -110,8 +137,17 @@ pub fn socket_protocol(pid: Pid, fd: RawFd) -> Option<Protocol> {
     }
 }
 
+/// A file in /proc has no size to go by.
+fn read(path: impl AsRef<Path>) -> io::Result<String> {
+    let mut text = String::with_capacity(1024);
+    fs::File::open(path)?
+        .take(u64::MAX)
+        .read_to_string(&mut text)?;
+    Ok(text)
+}
+
 fn fdinfo(pid: Pid, fd: RawFd) -> io::Result<String> {
-    fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}"))
+    read(format!("/proc/{pid}/fdinfo/{fd}"))
 }
 
 /// The descriptor's `O_*` flags, `O_CLOEXEC` among them.

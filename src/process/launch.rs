@@ -1,10 +1,12 @@
 //! What a process is started with: its arguments, its folder, its user and its environment.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CStr, CString, OsStr, OsString};
 use std::io;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use crate::config::{self, App, Command, Identity, Settings};
 use crate::sys::credentials::Credentials;
@@ -28,11 +30,35 @@ const NOT_INHERITED: &[&str] = &[
     "ZSO_REASON",
 ];
 
+/// zso's own variables, as the kernel takes them.
+static OWN: LazyLock<Vec<CString>> = LazyLock::new(|| {
+    let entries = std::env::vars_os().filter_map(|(name, value)| entry(name, &value).ok());
+    entries
+        .filter(|entry| !is_among(entry, NOT_INHERITED))
+        .collect()
+});
+
+fn is_among(entry: &CStr, prefixes: &[&str]) -> bool {
+    prefixes
+        .iter()
+        .any(|prefix| entry.to_bytes().starts_with(prefix.as_bytes()))
+}
+
+fn c_string(text: impl Into<OsString>) -> io::Result<CString> {
+    Ok(CString::new(text.into().into_vec())?)
+}
+
+fn entry(mut name: OsString, value: &OsStr) -> io::Result<CString> {
+    name.extend([OsStr::new("="), value]);
+    c_string(name)
+}
+
 #[derive(Clone)]
 pub struct Launch {
     program: String,
     argv: Vec<String>,
     dir: PathBuf,
+    /// What it has beside, or in place of, the variables that it inherits.
     env: BTreeMap<OsString, OsString>,
     pid_variables: Vec<&'static str>,
     filter: Option<Filter>,
@@ -73,19 +99,15 @@ impl Launch {
         port: Option<u16>,
     ) -> Launch {
         let settings = &*app.settings;
-        let is_inherited = |(name, _): &(OsString, OsString)| {
-            let name = name.as_encoded_bytes();
-            !(NOT_INHERITED.iter()).any(|start| name.starts_with(start.as_bytes()))
-        };
         let argv = command.argv();
         let mut launch = Launch {
             program: argv[0].clone(),
             argv,
             dir: settings.dir.clone(),
-            env: match identity {
-                Some(identity) => identity.environment().collect(),
-                None => std::env::vars_os().filter(is_inherited).collect(),
-            },
+            env: identity
+                .into_iter()
+                .flat_map(Identity::environment)
+                .collect(),
             pid_variables: Vec::new(),
             filter: None,
             credentials: identity.map(credentials),
@@ -143,15 +165,28 @@ impl Launch {
         locks_limit: [u64; 2],
         files_limit: [u64; 2],
     ) -> io::Result<Recipe> {
-        fn c_string(text: impl Into<OsString>) -> io::Result<CString> {
-            Ok(CString::new(text.into().into_vec())?)
+        let path = self
+            .env
+            .get(OsStr::new("PATH"))
+            .cloned()
+            .or_else(|| std::env::var_os("PATH"));
+        let programs = config::program_paths(&self.program, path.as_deref());
+        let is_inherited = |entry: &&CString| {
+            let name = entry
+                .to_bytes()
+                .split(|&byte| byte == b'=')
+                .next()
+                .unwrap_or_default();
+            self.credentials.is_none() && !self.env.contains_key(OsStr::from_bytes(name))
+        };
+        let mut env: Vec<_> = OWN
+            .iter()
+            .filter(is_inherited)
+            .map(|entry| Cow::Borrowed(&**entry))
+            .collect();
+        for (name, value) in self.env {
+            env.push(entry(name, &value)?.into());
         }
-        let path = self.env.get(OsStr::new("PATH")).map(OsString::as_os_str);
-        let programs = config::program_paths(&self.program, path);
-        let entries = self.env.into_iter().map(|(mut entry, value)| {
-            entry.extend([OsStr::new("="), &value]);
-            entry
-        });
         Ok(Recipe {
             programs: programs
                 .into_iter()
@@ -162,7 +197,7 @@ impl Launch {
                 .into_iter()
                 .map(c_string)
                 .collect::<io::Result<_>>()?,
-            env: entries.map(c_string).collect::<io::Result<_>>()?,
+            env,
             pid_variables: self.pid_variables,
             dir: c_string(self.dir)?,
             locks_limit,

@@ -1,6 +1,5 @@
 //! What has happened to an app since the supervisor started, for the metrics.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::StopReason;
@@ -8,10 +7,21 @@ use super::StopReason;
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Counters {
     pub start_times: Histogram,
-    pub stops: BTreeMap<StopReason, u64>,
+    /// By the reason's number.
+    stops: [u32; StopReason::Requested as usize + 1],
     /// Connections that were unfinished when the stop signal went out.
     pub cut: u64,
     pub fallbacks: u64,
+}
+
+impl Counters {
+    pub fn stops(&self, reason: StopReason) -> u32 {
+        self.stops[reason as usize]
+    }
+
+    pub fn count_stop(&mut self, reason: StopReason) {
+        self.stops[reason as usize] = self.stops(reason).wrapping_add(1);
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -19,7 +29,7 @@ pub struct Histogram {
     /// How many times were at most the bound with the same index.
     pub at_most: [u32; Histogram::BOUNDS.len()],
     pub count: u32,
-    pub sum: Duration,
+    pub seconds: f64,
 }
 
 impl Histogram {
@@ -30,6 +40,9 @@ impl Histogram {
         for (count, bound) in self.at_most.iter_mut().zip(Histogram::BOUNDS) {
             *count = count.wrapping_add((time.as_secs_f64() <= bound).into());
         }
-        (self.count, self.sum) = (self.count.wrapping_add(1), self.sum + time);
+        (self.count, self.seconds) = (
+            self.count.wrapping_add(1),
+            self.seconds + time.as_secs_f64(),
+        );
     }
 }

@@ -119,20 +119,20 @@ impl Metric {
                 writeln!(text, "{name}{{{own},state=\"{state}\"}} {value}")
             }),
             Shape::Stops => REASONS.iter().try_for_each(|reason| {
-                let count = app.counters.stops.get(reason).unwrap_or(&0);
+                let count = app.counters.stops(*reason);
                 writeln!(text, "{name}{{{own},reason=\"{reason}\"}} {count}")
             }),
             Shape::StartTimes => {
                 let Histogram {
                     at_most,
                     count,
-                    sum,
+                    seconds,
                 } = &app.counters.start_times;
                 for (bound, count) in Histogram::BOUNDS.iter().zip(at_most) {
                     writeln!(text, "{name}_bucket{{{own},le=\"{bound}\"}} {count}")?;
                 }
                 writeln!(text, "{name}_bucket{{{own},le=\"+Inf\"}} {count}")?;
-                writeln!(text, "{name}_sum{{{own}}} {}", sum.as_secs_f64())?;
+                writeln!(text, "{name}_sum{{{own}}} {}", seconds)?;
                 writeln!(text, "{name}_count{{{own}}} {count}")
             }
         }

@@ -2,6 +2,7 @@
 //! it can with its sockets, and is called again when one of them is ready.
 
 mod admin;
+mod conduit;
 mod fallback;
 mod probe;
 mod relay;
@@ -9,6 +10,7 @@ mod relay;
 mod tests;
 
 pub use admin::{Dialect, Inquiry, Query, Report, Verdict};
+pub use conduit::Conduit;
 pub use fallback::{Page, Refusal};
 pub use probe::{Probe, Question};
 pub use relay::Relay;

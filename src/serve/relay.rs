@@ -3,16 +3,19 @@
 //! Each direction reads only when all that it has read is written, so a slow reader slows its
 //! peer and costs at most one buffer. Each ends by itself, so half-closed connections work.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
 use super::Next;
+use super::conduit::{Conduit, Moved, send};
 use crate::protocol::{Connection, Stage};
 
 const READS_PER_TURN: usize = 8;
+/// A read of this size is taken for part of a long stream.
+const BULK: usize = 16 * 1024;
 
 pub struct Relay {
     pub client: Socket,
@@ -28,6 +31,7 @@ struct Direction {
     pending: Vec<u8>,
     /// When it last moved a byte.
     moved_at: Option<Instant>,
+    bulk: bool,
     end: Option<End>,
 }
 
@@ -72,9 +76,9 @@ impl Relay {
         self.response.end.is_some()
     }
 
-    pub fn advance(&mut self, buffer: &mut [u8]) -> Next {
-        let request = self.request.advance(&self.client, &self.server, buffer);
-        let response = self.response.advance(&self.server, &self.client, buffer);
+    pub fn advance(&mut self, conduit: &mut Conduit) -> Next {
+        let request = self.request.advance(&self.client, &self.server, conduit);
+        let response = self.response.advance(&self.server, &self.client, conduit);
         match (request, response) {
             (Ok(Next::Close), Ok(Next::Close)) => return Next::Close,
             _ if self.response.end == Some(End::Unheard) => {}
@@ -92,25 +96,27 @@ impl Relay {
 
 impl Direction {
     /// Fails if the sender has reset the connection.
-    fn advance(&mut self, mut from: &Socket, to: &Socket, buffer: &mut [u8]) -> io::Result<Next> {
+    fn advance(&mut self, from: &Socket, to: &Socket, conduit: &mut Conduit) -> io::Result<Next> {
         for _ in 0..READS_PER_TURN {
             if !self.pending.is_empty() {
-                let pending = std::mem::take(&mut self.pending);
-                self.send(to, &pending);
+                self.note(send(to, &self.pending));
             }
             if self.end.is_some() {
                 return Ok(Next::Close);
             } else if !self.pending.is_empty() {
                 return Ok(Next::Wait);
             }
-            match from.read(buffer) {
-                Ok(0) => {
+            match conduit.carry(from, to, self.bulk) {
+                Ok(Moved { length: 0, .. }) => {
                     self.end = Some(
                         to.shutdown(Shutdown::Write)
                             .map_or(End::Unheard, |()| End::Clean),
                     )
                 }
-                Ok(length) => self.send(to, &buffer[..length]),
+                Ok(moved) => {
+                    self.bulk = moved.length >= BULK;
+                    self.note(moved);
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(Next::Wait),
                 Err(error) => return Err(error),
             }
@@ -118,16 +124,19 @@ impl Direction {
         Ok(Next::Again)
     }
 
-    /// Keeps what the receiver cannot take now.
-    fn send(&mut self, mut to: &Socket, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            match to.write(bytes) {
-                Ok(written) => (bytes, self.moved_at) = (&bytes[written..], Some(Instant::now())),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    return self.pending = bytes.to_vec();
-                }
-                Err(_) => return self.end = Some(End::Unheard),
-            }
+    fn note(
+        &mut self,
+        Moved {
+            length,
+            rest,
+            broken,
+        }: Moved,
+    ) {
+        if broken {
+            self.end = Some(End::Unheard);
+        } else if rest.len() < length {
+            self.moved_at = Some(Instant::now());
         }
+        self.pending = rest;
     }
 }

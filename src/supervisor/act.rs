@@ -12,7 +12,7 @@ use super::entry::{Run, RunId};
 use super::jobs::Purpose;
 use super::reactor::{AppId, Source};
 use crate::listen::{Diag, Listener};
-use crate::policy::{Action, Event, News};
+use crate::policy::{Action, Depth, Event, News};
 use crate::protocol::Lane;
 
 impl Supervisor {
@@ -32,11 +32,12 @@ impl Supervisor {
         loop {
             self.report_arrivals();
             if let Some((id, event)) = self.events.pop_front() {
-                if let Some(connections) = self.feed(id, event) {
-                    *looks.entry(id).or_default() |= connections;
+                if let Some(depth) = self.feed(id, event) {
+                    let deepest: &mut Depth = looks.entry(id).or_default();
+                    *deepest = depth.max(*deepest);
                 }
-            } else if let Some((id, connections)) = looks.pop_first() {
-                let sight = self.look(id, connections);
+            } else if let Some((id, depth)) = looks.pop_first() {
+                let sight = self.look(id, depth);
                 self.report_arrivals();
                 self.post(id, Event::Seen(sight));
             } else if !self.arbitrate() && !self.advance_reload() {
@@ -46,13 +47,13 @@ impl Supervisor {
     }
 
     /// Returns the look that the policy asks for, if any.
-    fn feed(&mut self, id: AppId, event: Event) -> Option<bool> {
+    fn feed(&mut self, id: AppId, event: Event) -> Option<Depth> {
         let (entry, now) = (self.apps.get_mut(id)?, Instant::now());
         let mut look = None;
         for action in entry.policy.handle(event, now, &entry.app.settings) {
             log::trace!("{}: {action:?}", self.apps[id].app.name);
             match action {
-                Action::Look { connections } => look = Some(connections),
+                Action::Look(depth) => look = Some(depth),
                 action => self.act(id, action),
             }
         }
@@ -70,7 +71,7 @@ impl Supervisor {
             self.repair_paths(id);
         }
         match action {
-            Action::Look { .. } => unreachable!("`settle_events` does the looking"),
+            Action::Look(_) => unreachable!("`settle_events` does the looking"),
             Action::Steer(lane, share) => {
                 let is_new = self.apps[id]
                     .listeners

@@ -145,7 +145,7 @@ impl Supervisor {
             return;
         };
         let (now, had_asked) = (Instant::now(), inquiry.query().is_some());
-        let timer = match inquiry.advance(&mut self.buffer, now) {
+        let timer = match inquiry.advance(&mut self.conduit.buffer, now) {
             Next::Wait => inquiry.deadline,
             Next::Again => now,
             Next::Close => return self.dismiss(index),

@@ -8,7 +8,7 @@ use super::desk::Desk;
 use super::output::Output;
 use super::reactor::AppId;
 use crate::config::{App, Identity};
-use crate::listen::{Listener, Peer};
+use crate::listen::{Listener, Peer, Seen};
 use crate::policy;
 use crate::process::{Adopter, Exit, NotifySocket, Offer, Tag, Tree};
 use crate::protocol::{Counters, Lane, PerLane};
@@ -79,6 +79,8 @@ pub struct Run {
     pub probe: Option<Peer>,
     /// The index among zso's clients that its last probe had.
     pub probe_client: Option<usize>,
+    /// Its oldest connection at the last full look.
+    pub witness: Option<Seen>,
     pub frozen: bool,
     pub suspended: Tree,
     pub signalled: Tree,
@@ -127,6 +129,7 @@ impl Run {
             checked_at: None,
             probe: None,
             probe_client: None,
+            witness: None,
             frozen: false,
             suspended: Tree::default(),
             signalled: Tree::default(),

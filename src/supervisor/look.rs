@@ -2,17 +2,20 @@
 
 use std::cell::LazyCell;
 use std::collections::HashSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Supervisor;
 use super::entry::Waker;
 use super::reactor::AppId;
 use crate::listen::{Peer, Seen};
+use crate::policy::Depth;
 use crate::process::{HeldSocket, Tree};
 use crate::protocol::{Connection, Lane, PerLane, Queue, Sight};
 
+const LOOKUP_DELAY: Duration = Duration::from_millis(3);
+
 impl Supervisor {
-    pub(super) fn look(&mut self, id: AppId, with_connections: bool) -> Sight {
+    pub(super) fn look(&mut self, id: AppId, depth: Depth) -> Sight {
         for lane in Lane::BOTH {
             if self.apps[id].runs[lane]
                 .as_ref()
@@ -29,8 +32,22 @@ impl Supervisor {
             .collect();
         Sight {
             queues,
-            connections: with_connections.then(|| self.connections(id)),
+            connections: match depth {
+                Depth::Queues => None,
+                Depth::AnyConnection => {
+                    Some(self.witness(id).unwrap_or_else(|| self.connections(id)))
+                }
+                Depth::AllConnections => Some(self.connections(id)),
+            },
         }
+    }
+
+    /// The connection that an earlier look has found, if it is still open.
+    fn witness(&self, id: AppId) -> Option<PerLane<Vec<Connection>>> {
+        let run = self.apps[id].newest_run()?;
+        let mut held: PerLane<Vec<Connection>> = PerLane::default();
+        held[run.id.lane].push(self.diag.find_again(run.witness.as_ref()?)?);
+        Some(held)
     }
 
     fn queue(&mut self, id: AppId, lane: Lane, index: usize) -> Queue {
@@ -118,7 +135,15 @@ impl Supervisor {
             .iter()
             .filter(is_held)
             .filter(|seen| probe.is_none() || seen.peer != probe);
+        let witness = seen_held
+            .clone()
+            .filter(|seen| seen.connection.is_open())
+            .min_by_key(|seen| seen.connection.id)
+            .copied();
         held.extend(seen_held.map(|seen| seen.connection));
+        self.apps[id].runs[lane]
+            .iter_mut()
+            .for_each(|run| run.witness = witness);
         held.extend(
             self.unseen(id, &tree, seen)
                 .into_iter()
@@ -169,6 +194,10 @@ impl Supervisor {
         let Waker::Unknown(index) = run.woken_by else {
             return;
         };
+        // A quick app would be held up at its `bind`.
+        if now < run.began + LOOKUP_DELAY {
+            return;
+        }
         let listener = &entry.listeners[index];
         let mut peer = None;
         if now >= self.next_lookup && !listener.is_unix() {

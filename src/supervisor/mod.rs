@@ -57,10 +57,11 @@ use crate::listen::{Diag, Heritage};
 use crate::policy::{Event, Fleet, Haste};
 use crate::process::{Family, Tag};
 use crate::protocol::Lane;
+use crate::serve::Conduit;
 use crate::state::{Folder, Lock, Logs};
 use crate::sys::process::trim_heap;
 
-const BUFFER_BYTES: usize = 256 * 1024;
+const STARTS_PER_TIDYING: u64 = 16;
 
 /// Whose a tree of processes is.
 #[derive(Clone, Copy)]
@@ -99,12 +100,14 @@ pub struct Supervisor {
     state_dir: Rc<OwnedFd>,
     logs: Logs,
     /// For reads whose bytes are passed on at once.
-    buffer: Box<[u8]>,
+    conduit: Conduit,
     /// When the next waking client may be looked up.
     next_lookup: Instant,
     /// zso was started from a terminal.
     has_terminal: bool,
     retiring: Option<Retirement>,
+    /// The value of `serial` when memory was last given back; `None` after a job that used much.
+    tidied_at: Option<u64>,
     heritage: Heritage,
     systemd: Option<Systemd>,
 }
@@ -160,10 +163,11 @@ impl Supervisor {
             admin: Admin::default(),
             waiters: Vec::new(),
             transition: Transition::default(),
-            buffer: vec![0; BUFFER_BYTES].into(),
+            conduit: Conduit::default(),
             next_lookup: Instant::now(),
             has_terminal: has_terminal() == Some(true),
             retiring: None,
+            tidied_at: None,
             systemd: logs.is_foreground().then(Systemd::connect).flatten(),
             heritage,
             reactor,
@@ -184,7 +188,6 @@ impl Supervisor {
                 Rejection::BadFile(error) => anyhow::Error::msg(error),
                 Rejection::Failed(error) => error,
             })?;
-        trim_heap();
         Ok(supervisor)
     }
 
@@ -195,6 +198,7 @@ impl Supervisor {
         self.notify_ready();
         let (mut sources, mut eventful) = (Vec::new(), true);
         while !self.has_retired() {
+            self.tidy();
             self.tend_systemd(eventful);
             self.reactor
                 .wait(&mut sources)
@@ -209,6 +213,25 @@ impl Supervisor {
             .iter_mut()
             .for_each(|systemd| systemd.notifier.settle());
         Ok(())
+    }
+
+    /// Gives memory back when zso falls idle. A few starts leave little, and the next would
+    /// only have to fetch it again.
+    fn tidy(&mut self) {
+        if !self.control.callers.is_empty() {
+            self.tidied_at = None;
+        } else if self.awake.is_empty()
+            && self
+                .tidied_at
+                .is_none_or(|at| self.serial >= at + STARTS_PER_TIDYING)
+        {
+            self.tidied_at = Some(self.serial);
+            self.events.shrink_to(16);
+            self.owners.shrink_to(4);
+            self.waiters.shrink_to_fit();
+            self.reactor.shrink();
+            trim_heap();
+        }
     }
 
     fn dispatch(&mut self, source: Source) {

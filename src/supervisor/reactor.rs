@@ -177,6 +177,10 @@ impl Reactor {
         }
     }
 
+    pub fn shrink(&mut self) {
+        self.due.shrink_to(8);
+    }
+
     pub fn has_timer(&self, source: Source) -> bool {
         self.due.contains_key(&source)
     }

@@ -21,7 +21,6 @@ use crate::listen::{Listener, Ownership, why_not_bound};
 use crate::policy::{self, Event, Haste};
 use crate::process::env_from_file;
 use crate::protocol::{Lane, Order, PerLane, Reply, Share};
-use crate::sys::process::trim_heap;
 
 /// A socket, by its app and its place in that app's `listen`.
 type Held = (AppId, usize);
@@ -149,7 +148,7 @@ impl Supervisor {
             }
         }
         self.notify_ready();
-        trim_heap();
+        self.tidied_at = None;
     }
 
     fn answer_reload(&mut self, replies: &[Reply]) {
@@ -221,12 +220,18 @@ impl Supervisor {
     }
 
     /// Finds or binds every app's sockets. Dropping the plans undoes it.
-    fn plan(&mut self, apps: Vec<App>) -> Result<Vec<Plan>, Rejection> {
+    fn plan(&mut self, mut apps: Vec<App>) -> Result<Vec<Plan>, Rejection> {
         let names: HashMap<&str, AppId> = self
             .apps
             .iter()
             .map(|(id, entry)| (&*entry.app.name, id))
             .collect();
+        let is_new = |app: &&mut App| {
+            names
+                .get(&*app.name)
+                .is_none_or(|&id| self.apps[id].app != **app)
+        };
+        config::compact(apps.iter_mut().filter(is_new).collect());
         let sockets = self
             .apps
             .iter()
@@ -295,12 +300,10 @@ impl Supervisor {
                     self.bind(&app, index, owner, &beside).map(Slot::Fresh)
                 }
             };
-            let slots = found
-                .into_iter()
-                .enumerate()
-                .map(slot)
-                .collect::<Result<_, _>>()
-                .map_err(Rejection::Failed)?;
+            let mut slots = Vec::with_capacity(found.len());
+            for found in found.into_iter().enumerate() {
+                slots.push(slot(found).map_err(Rejection::Failed)?);
+            }
             let namesake = names.get(&*app.name).copied();
             let wake = namesake.is_some_and(|id| self.awake.contains(&id));
             plans.push(Plan {
@@ -339,7 +342,12 @@ impl Supervisor {
 
     fn update(&mut self, id: AppId, plan: Plan) {
         let entry = &mut self.apps[id];
-        let old = std::mem::replace(&mut entry.app, plan.app);
+        // What has not changed stays where it is, so that reloads do not spread zso's memory.
+        let old = if entry.app == plan.app {
+            plan.app
+        } else {
+            std::mem::replace(&mut entry.app, plan.app)
+        };
         (entry.identity, entry.rank) = (plan.identity, plan.rank);
         let settings = entry.app.settings.clone();
         let is_outdated = match entry.newest_run().filter(|run| run.spawned) {

@@ -8,7 +8,7 @@ use super::Supervisor;
 use super::entry::Waker;
 use super::reactor::AppId;
 use super::tell::count;
-use crate::config::human;
+use crate::config::{Handoff, human};
 use crate::protocol::{AppDetails, AppSnapshot, AppState, InstanceSnapshot, Lane, Snapshot};
 
 pub const TURN: Duration = Duration::from_millis(1);
@@ -170,7 +170,9 @@ impl Supervisor {
                 Waker::Unknown(_) => "a client".to_owned(),
                 Waker::Client(client) => client.clone(),
             }),
-            kept_awake_by: (entry.state() == AppState::Running).then_some(kept_awake_by),
+            kept_awake_by: (entry.state() == AppState::Running
+                && settings.handoff != Handoff::Connection)
+                .then_some(kept_awake_by),
             status: run.and_then(|run| run.status.clone()),
             gave_way: entry
                 .history

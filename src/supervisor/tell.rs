@@ -164,7 +164,7 @@ impl Supervisor {
         self.release(id, lane);
         let rules = self.apps[id].app.settings.clone();
         let history = self.apps[id].history();
-        *history.counters.stops.entry(reason).or_default() += 1;
+        history.counters.count_stop(reason);
         history.gave_way.take_if(|_| reason != StopReason::Pressure);
         let served = count(clients, "connection");
         let line = match reason {

@@ -5,7 +5,10 @@ use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use libc::{
+    BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data,
+    sock_filter,
+};
 use nix::poll::PollFlags;
 use nix::unistd::Pid;
 use syscalls::{Errno, Sysno, syscall};
@@ -20,32 +23,42 @@ pub struct Filter(Vec<sock_filter>);
 impl Filter {
     /// A 32-bit program on a 64-bit kernel has other calls under these numbers, so those of
     /// another width than zso's go through. The filter is no sandbox.
-    pub fn notifying(calls: &[c_long]) -> Filter {
+    ///
+    /// `listen` is sent only with a backlog below `short_backlog`.
+    pub fn notifying(calls: &[c_long], short_backlog: u32) -> Filter {
+        let jump = |test, k, jt, jf| sock_filter {
+            jt,
+            jf,
+            ..instruction(BPF_JMP | test | BPF_K, k)
+        };
         let load = |offset: usize| instruction(BPF_LD | BPF_W | BPF_ABS, offset as u32);
-        let to_allow = calls.len() as u8 + 1;
-        let (jt, jf) = if usize::BITS == 64 {
+        let low_half = if cfg!(target_endian = "big") { 4 } else { 0 };
+        let to_allow = calls.len() as u8 + 4;
+        let (wide, narrow) = if usize::BITS == 64 {
             (0, to_allow)
         } else {
             (to_allow, 0)
         };
         let mut program = vec![
-            load(offset_of!(libc::seccomp_data, arch)),
-            sock_filter {
-                jt,
-                jf,
-                ..instruction(BPF_JMP | BPF_JSET | BPF_K, AUDIT_ARCH_64BIT)
-            },
-            load(offset_of!(libc::seccomp_data, nr)),
+            load(offset_of!(seccomp_data, arch)),
+            jump(BPF_JSET, AUDIT_ARCH_64BIT, wide, narrow),
+            load(offset_of!(seccomp_data, nr)),
         ];
         for (index, &call) in calls.iter().enumerate() {
-            let jt = (calls.len() - index) as u8;
-            program.push(sock_filter {
-                jt,
-                ..instruction(BPF_JMP | BPF_JEQ | BPF_K, call as u32)
-            });
+            program.push(jump(
+                BPF_JEQ,
+                call as u32,
+                (calls.len() - index + 3) as u8,
+                0,
+            ));
         }
-        program.push(instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW));
-        program.push(instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF));
+        program.extend([
+            jump(BPF_JEQ, libc::SYS_listen as u32, 0, 2),
+            load(offset_of!(seccomp_data, args) + size_of::<u64>() + low_half),
+            jump(BPF_JGE, short_backlog, 0, 1),
+            instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW),
+            instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF),
+        ]);
         Filter(program)
     }
 
@@ -97,6 +110,20 @@ pub enum Answer {
 pub struct Calls(pub OwnedFd);
 
 impl Calls {
+    pub fn new(notifier: OwnedFd) -> Calls {
+        // From Linux 6.6, the caller and zso can take turns on one core, which is quicker.
+        const SYNC_WAKE_UP: usize = 1;
+        // SAFETY: the request takes an integer.
+        unsafe {
+            libc::ioctl(
+                notifier.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS,
+                SYNC_WAKE_UP,
+            )
+        };
+        Calls(notifier)
+    }
+
     /// The next call that waits, if any.
     pub fn next(&self) -> Option<Call> {
         // The ioctl ignores `O_NONBLOCK`. After a poll it returns at once, with `ENOENT` if

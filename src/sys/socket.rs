@@ -120,6 +120,15 @@ pub fn receive_memory(socket: BorrowedFd<'_>) -> io::Result<u32> {
     words(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, 0).map(|[bytes]| bytes)
 }
 
+/// The nanoseconds of the time at which the datagram arrived that was last read, or 0.
+pub fn last_read_stamp(socket: BorrowedFd<'_>) -> u32 {
+    const SIOCGSTAMPNS_OLD: libc::Ioctl = 0x8907;
+    let mut time: [libc::c_long; 2] = [0; 2];
+    // SAFETY: the request writes two longs, or nothing.
+    unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGSTAMPNS_OLD, time.as_mut_ptr()) };
+    time[1] as u32
+}
+
 #[derive(Clone, Copy)]
 pub enum Program {
     /// Picks the member of the socket's `SO_REUSEPORT` group that gets a new client.

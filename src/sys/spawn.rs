@@ -6,14 +6,16 @@
 //! child may not allocate, panic or touch `errno`: it makes raw system calls on a [`Recipe`]
 //! that was prepared for it.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::borrow::Cow;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU8, AtomicU32};
 
 use nix::fcntl::OFlag;
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -25,18 +27,29 @@ use super::seccomp::Filter;
 
 const STACK_BYTES: usize = 32 * 1024;
 const SLOTS: usize = 8;
-const SHELL: &std::ffi::CStr = c"/bin/sh";
+const SHELL: &CStr = c"/bin/sh";
 
 /// The values of `Shared::stage`. The kernel writes `DETACHED` at `execve` or exit.
 const DETACHED: u32 = 0;
 const SHARES_DESCRIPTORS: u32 = 1;
 const SHARES_MEMORY: u32 = 2;
 
+/// The signals that zso handles or ignores. It has settled that before its first spawn.
+static CLAIMED_SIGNALS: LazyLock<Vec<c_int>> = LazyLock::new(|| {
+    let is_claimed = |&signal: &c_int| {
+        let mut action = [0u64; 4];
+        // SAFETY: the kernel writes one action, which fits in every layout.
+        let _ = unsafe { syscall!(Sysno::rt_sigaction, signal, 0, action.as_mut_ptr(), 8) };
+        action != [0; 4]
+    };
+    (1..=64).filter(is_claimed).collect()
+});
+
 pub struct Recipe {
     /// The paths to try, in order.
     pub programs: Vec<CString>,
     pub argv: Vec<CString>,
-    pub env: Vec<CString>,
+    pub env: Vec<Cow<'static, CStr>>,
     /// Variables that are set to the child's own pid.
     pub pid_variables: Vec<&'static str>,
     pub dir: CString,
@@ -59,12 +72,13 @@ pub enum Step {
 struct Shared {
     recipe: Recipe,
     /// A spare entry, then argv and its null.
-    argv: Vec<*const c_char>,
+    argv: Vec<AtomicPtr<c_char>>,
     env: Vec<*const c_char>,
     /// `NAME=` and room for a pid, with the offset of that room.
     pid_entries: Vec<(Box<[AtomicU8]>, usize)>,
     /// The descriptors that become 0, 1, 2…
     sources: Vec<RawFd>,
+    claimed_signals: &'static [c_int],
     stage: AtomicU32,
     /// The filter's notification descriptor, or a negated errno.
     notifier: AtomicI32,
@@ -142,6 +156,7 @@ impl Shared {
             .into_iter()
             .chain(recipe.argv.iter().map(|word| word.as_ptr()))
             .chain([ptr::null()])
+            .map(|word: *const c_char| AtomicPtr::new(word.cast_mut()))
             .collect();
         let env = (recipe.env.iter().map(|entry| entry.as_ptr()))
             .chain(pid_entries.iter().map(|(entry, _)| entry.as_ptr().cast()))
@@ -153,6 +168,7 @@ impl Shared {
             env,
             pid_entries,
             sources,
+            claimed_signals: &CLAIMED_SIGNALS,
             stage: AtomicU32::new(SHARES_DESCRIPTORS),
             notifier: AtomicI32::new(-libc::ESRCH),
             failed_step: AtomicU8::new(0),
@@ -222,8 +238,7 @@ fn clone(mut shared: Box<Shared>) -> io::Result<(Child, Notifier)> {
 
 impl Child {
     fn shared(&self) -> &Shared {
-        // SAFETY: it lives until `drop`, and the child changes only its atomics, the stack and
-        // the entries of `argv`, which zso does not read.
+        // SAFETY: it lives until `drop`, and the child changes only its atomics and its stack.
         unsafe { self.shared.as_ref() }
     }
 
@@ -337,8 +352,7 @@ unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
 
         // All zeros is the default action, and the empty mask, in every layout.
         let zeros = [0u64; 4];
-        for signal in 1..=64 {
-            // KILL and STOP refuse.
+        for &signal in shared.claimed_signals {
             let _ = syscall!(Sysno::rt_sigaction, signal, zeros.as_ptr(), 0, 8);
         }
         syscall!(
@@ -357,7 +371,7 @@ unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
 /// # Safety
 /// Only for the child.
 unsafe fn execute(shared: &Shared) -> Errno {
-    let (argv, env) = (shared.argv.as_ptr().cast_mut(), shared.env.as_ptr());
+    let (argv, env) = (shared.argv.as_ptr(), shared.env.as_ptr());
     let mut cause = Errno::ENOENT;
     for program in &shared.recipe.programs {
         // SAFETY: both arrays end in a null, and `argv` has a spare entry and at least one
@@ -365,8 +379,9 @@ unsafe fn execute(shared: &Shared) -> Errno {
         unsafe {
             match syscall!(Sysno::execve, program.as_ptr(), argv.add(1), env) {
                 Err(Errno::ENOEXEC) => {
-                    argv.write(SHELL.as_ptr());
-                    argv.add(1).write(program.as_ptr());
+                    for (entry, word) in shared.argv.iter().zip([SHELL, program]) {
+                        entry.store(word.as_ptr().cast_mut(), Relaxed);
+                    }
                     let _ = syscall!(Sysno::execve, SHELL.as_ptr(), argv, env);
                     return Errno::ENOEXEC;
                 }

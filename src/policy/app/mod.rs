@@ -14,7 +14,7 @@ use super::breaker::Breaker;
 use super::doom::{Doom, Manner};
 use super::fleet::{Presence, Verdict, Want};
 use super::instance::Instance;
-use super::{Action, Event, Failure, Haste, Steering, Turn, earliest};
+use super::{Action, Depth, Event, Failure, Haste, Steering, Turn, earliest};
 use crate::config::{Handoff, Settings};
 use crate::protocol::{AppState, BreakerState, Lane, Order, PerLane, Share, StopReason};
 
@@ -101,12 +101,21 @@ impl App {
         let look = facts.apply(event, &mut turn);
         facts.adjust_gates(&mut turn);
         let alone = facts.is_alone();
-        let connections = facts
-            .all()
-            .filter_map(|instance| instance.census_at(alone, rules))
-            .any(|at| at <= now);
-        if look || connections {
-            turn.act(Action::Look { connections });
+        let is_due =
+            |instance: &Instance| instance.census_at(alone, rules).is_some_and(|at| at <= now);
+        let depth = match facts.all().any(is_due) {
+            false => Depth::Queues,
+            true if alone
+                && facts
+                    .all()
+                    .all(|instance| instance.only_watches_idleness(now, rules)) =>
+            {
+                Depth::AnyConnection
+            }
+            true => Depth::AllConnections,
+        };
+        if look || depth != Depth::Queues {
+            turn.act(Action::Look(depth));
         }
         turn.actions
     }

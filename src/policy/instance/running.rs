@@ -197,6 +197,15 @@ impl Instance {
         }
     }
 
+    /// Whether any open connection would settle all that a look is for.
+    pub fn only_watches_idleness(&self, now: Instant, rules: &Settings) -> bool {
+        let has_aged = after(self.began, rules.max_age).is_some_and(|at| now >= at);
+        matches!(self.phase, Phase::Running)
+            && rules.quiet_timeout.is_none()
+            && !has_aged
+            && !self.recycle.is_near(rules)
+    }
+
     fn is_too_big(&self, rules: &Settings) -> bool {
         rules
             .max_memory

@@ -68,7 +68,8 @@ impl Instance {
         let waiting = [self.lane, turn.front()].map(|lane| u64::from(sight.waiting(lane)));
         let served_none = self.doom.is_none_or(|doom| doom.manner == Manner::Patient)
             && (waiting != [0, 0] || turn.front() != self.lane)
-            && self.clients() <= waiting[0];
+            && self.clients() <= waiting[0]
+            && !sight.lane(self.lane).any(|queue| queue.datagrams);
         if self.is_stopping() {
             if !gone {
                 turn.act(Action::Signal(self.lane));
@@ -124,13 +125,12 @@ impl Instance {
             Some((_, None)) => self.cast_doubt(None, turn.now),
             Some((_, Some(_))) | None => {}
         }
+        let mut is_hung = false;
         for address in 0..self.stalls.len() {
             match self.stalls[address].expire(patience, turn.now) {
                 // Where zso accepts, it takes from every address in turn.
                 Some(known) if known == Service::Served || turn.rules.handoff.zso_accepts() => {
-                    if holds_none {
-                        self.fail(Failure::Hung, turn);
-                    }
+                    is_hung |= holds_none
                 }
                 None => {}
                 Some(known) => {
@@ -143,6 +143,9 @@ impl Instance {
                     }
                 }
             }
+        }
+        if is_hung {
+            self.fail(Failure::Hung, turn);
         }
     }
 

@@ -157,7 +157,7 @@ fn a_quiet_connection_stops_counting() {
     world.connect(keep_alive());
     world.run(secs(14));
     assert_eq!(world.state(), AppState::Running);
-    world.run(secs(2));
+    world.run(secs(3));
     assert_eq!(world.state(), AppState::Asleep);
 }
 

@@ -356,7 +356,7 @@ impl Site {
 
     pub fn act(&mut self, action: Action, now: Instant) {
         match action {
-            Action::Look { .. } | Action::Remind(_) => {}
+            Action::Look(_) | Action::Remind(_) => {}
             Action::Steer(lane, share) => (self.front, self.share) = (lane, share),
             Action::Seal => self.sealed = true,
             Action::Start(lane) => self.start(lane, now),

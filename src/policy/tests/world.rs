@@ -8,7 +8,8 @@ use fastrand::Rng;
 
 use super::site::{Request, Server, Site};
 use crate::config::{Limits, SelfPreservation, Settings};
-use crate::policy::{Action, Event, Fleet, Machine, Ruling, Verdict};
+use crate::policy::{Action, Depth, Event, Fleet, Machine, Ruling, Verdict};
+use crate::protocol::Connection;
 
 /// More turns than this at one instant is a policy that spins.
 const SPIN: usize = 10_000;
@@ -210,8 +211,15 @@ impl World {
                     look = wanted;
                     event
                 }
-                (None, Some(connections)) => {
-                    let mut sight = site.look(connections, now);
+                (None, Some(depth)) => {
+                    let mut sight = site.look(depth != Depth::Queues, now);
+                    for held in sight.connections.iter_mut().flat_map(|held| &mut held.0) {
+                        if depth == Depth::AnyConnection
+                            && held.first().is_some_and(Connection::is_open)
+                        {
+                            held.truncate(1);
+                        }
+                    }
                     if self.sabotage == Some(Sabotage::BlindToConnections) {
                         sight
                             .connections
@@ -236,7 +244,7 @@ impl World {
             };
             for action in site.app.handle(event, now, &rules) {
                 match (action, self.sabotage) {
-                    (Action::Look { connections }, _) => look = look.max(Some(connections)),
+                    (Action::Look(depth), _) => look = look.max(Some(depth)),
                     (Action::Steer(..), Some(Sabotage::NoSteering))
                     | (Action::Refuse { .. }, Some(Sabotage::NoFallback))
                     | (Action::CheckHealth(_), Some(Sabotage::DeafToChecks)) => {}
