@@ -18,6 +18,7 @@ mod notifier;
 mod offline;
 mod orders;
 mod output;
+mod plan;
 mod reactor;
 mod redirect;
 mod reload;
