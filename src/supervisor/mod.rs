@@ -60,7 +60,7 @@ use crate::process::{Family, Tag};
 use crate::protocol::Lane;
 use crate::serve::Conduit;
 use crate::state::{Folder, Lock, Logs};
-use crate::sys::process::trim_heap;
+use crate::sys::process::{prefer_short_turns, trim_heap};
 
 const STARTS_PER_TIDYING: u64 = 16;
 
@@ -194,6 +194,7 @@ impl Supervisor {
 
     /// Returns when every app has stopped and every socket is closed.
     pub fn run(mut self) -> anyhow::Result<()> {
+        prefer_short_turns();
         self.announce();
         self.settle_events();
         self.notify_ready();

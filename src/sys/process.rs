@@ -76,6 +76,24 @@ pub fn register_as(
     Ok(())
 }
 
+/// Asks for short turns on the CPU. From Linux 6.12 a thread with those gets its turn as soon
+/// as it wakes, and no more time than before. Its children do not inherit them.
+pub fn prefer_short_turns() {
+    const SLICE_NANOS: u64 = 100_000;
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: it is plain integers, and the kernel reads and writes at most `size` bytes of it.
+    unsafe {
+        let mut attr: libc::sched_attr = std::mem::zeroed();
+        let is_known = syscall!(Sysno::sched_getattr, 0, &raw mut attr, size, 0).is_ok();
+        // Children would also lose a higher priority or another policy that a user has set.
+        if is_known && attr.sched_policy == libc::SCHED_OTHER as u32 && attr.sched_nice >= 0 {
+            (attr.sched_runtime, attr.sched_flags) =
+                (SLICE_NANOS, libc::SCHED_FLAG_RESET_ON_FORK as u64);
+            let _ = syscall!(Sysno::sched_setattr, 0, &raw const attr, 0);
+        }
+    }
+}
+
 /// Returns freed memory to the kernel.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]

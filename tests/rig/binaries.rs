@@ -21,7 +21,8 @@ static TEST_SERVER: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 pub fn install(bin: &Path) {
-    place(Path::new(env!("CARGO_BIN_EXE_zso")), &bin.join("zso"));
+    let zso = std::env::var_os("ZSO_BIN").unwrap_or(env!("CARGO_BIN_EXE_zso").into());
+    place(Path::new(&zso), &bin.join("zso"));
     place(&TEST_SERVER, &bin.join("test-server"));
 }
 

@@ -116,7 +116,9 @@ pub struct Connection {
 impl Connection {
     fn to(address: &SockAddr) -> io::Result<Connection> {
         let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-        socket.set_read_timeout(Some(DEADLINE))?;
+        // A client is lost only if it outwaits the default `stopTimeout`, for which a server's own
+        // slow exit may keep it queued.
+        socket.set_read_timeout(Some(DEADLINE * 4))?;
         socket.set_write_timeout(Some(DEADLINE))?;
         socket.connect(address)?;
         Ok(Connection { socket })
