@@ -115,6 +115,7 @@ impl Listener {
     /// Takes on the settings of a reloaded file, or of another app.
     pub fn configure(&mut self, settings: &Arc<Settings>, owner: Ownership) -> io::Result<()> {
         let was_filtered = self.is_filtered();
+        let is_resized = settings.backlog != self.settings.backlog;
         self.settings = settings.clone();
         let needs_filter = was_filtered || self.is_filtered();
         match &mut self.place {
@@ -123,13 +124,11 @@ impl Listener {
             Place::Inet(_) => {}
         }
         self.set_trap()?;
-        let mut open = self
-            .lanes
+        self.lanes
             .0
             .iter()
             .flatten()
-            .filter(|lane| !sys::is_shut(lane.as_fd()));
-        open.try_for_each(|lane| self.listen(lane))
+            .try_for_each(|lane| self.keep_backlog(lane, is_resized))
     }
 
     /// Lets go of its own copy of settings that are equal to these.
@@ -230,6 +229,17 @@ impl Listener {
         } else {
             lane.listen(self.backlog() as i32)
         }
+    }
+
+    /// Listens again only where needed: should the app shut the lane down just now, `listen`
+    /// would move it to the end of its group unnoticed.
+    fn keep_backlog(&self, lane: &Socket, is_resized: bool) -> io::Result<()> {
+        let is_whole = |(_, backlog)| backlog >= self.backlog().min(*KERNELS_BACKLOG);
+        let is_kept = !is_resized && sys::accept_queue(lane.as_fd()).is_ok_and(is_whole);
+        if !is_kept && !sys::is_shut(lane.as_fd()) {
+            self.listen(lane)?;
+        }
+        Ok(())
     }
 
     pub(super) fn backlog(&self) -> u32 {
@@ -400,12 +410,7 @@ impl Listener {
             self.tallies[lane].go_blind();
             arm(socket)?;
         }
-        // Only where needed: should the app shut the lane down just now, `listen` would move it
-        // to the end of its group unnoticed.
-        let is_whole = |(_, backlog)| backlog >= self.backlog().min(*KERNELS_BACKLOG);
-        if !sys::accept_queue(socket.as_fd()).is_ok_and(is_whole) && !self.is_shut(lane) {
-            self.listen(socket)?;
-        }
+        self.keep_backlog(socket, false)?;
         if self.is_unix() {
             self.point(None)
         } else {
