@@ -105,7 +105,9 @@ impl Crowd {
             let (app, began) = (self.busy_app(&mut rng), Instant::now());
             match ask(&self.addresses[app], &mut rng) {
                 Ok(()) => {
-                    self.served.fetch_add(1, SeqCst);
+                    if self.served.fetch_add(1, SeqCst) % 100_000 == 99_999 {
+                        println!("so far: {self}");
+                    }
                     (self.longest_wait_ms).fetch_max(began.elapsed().as_millis() as u64, SeqCst);
                 }
                 Err(error) => {
