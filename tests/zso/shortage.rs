@@ -272,10 +272,17 @@ fn a_socket_whose_folder_was_deleted_comes_back_with_it() {
         project.start();
         let zso = project.supervisor();
         web.get("/");
+        // Else it could complain into the log that is about to be deleted.
+        processes::signal(zso, Signal::SIGSTOP);
+        wait_until("zso to stop", || {
+            processes::read(zso, "stat").contains(") T ")
+        });
         fs::remove_dir_all(project.dir().join("run")).unwrap();
         if state_too {
-            delete_state(&project);
+            fs::remove_dir_all(project.state_dir()).unwrap();
         }
+        processes::signal(zso, Signal::SIGCONT);
+        project.wait_for_supervisor();
         project.zso("reload");
         project.wait_for_log("web", &["cannot put", "web.sock"]);
         assert_calm(zso);
