@@ -17,7 +17,7 @@ use crate::protocol::Connection;
 /// A connection older than this may stay for long. A calm older than this says nothing.
 const YOUNG: Duration = Duration::from_millis(100);
 /// How many connections before the limit the watch begins.
-const LEAD: u64 = 64;
+const LEAD: u64 = 128;
 /// How many connections lie between two looks before the limit, and after the last.
 const STRIDE: u64 = 8;
 /// For this long after the limit, each arrival is worth a look.
@@ -34,6 +34,8 @@ pub struct Recycle {
     pub clients: u64,
     /// The value of `clients` at the last look.
     looked_at: u64,
+    /// How many clients came while the last look was made.
+    look_length: u64,
     look_at: Option<Instant>,
     /// Until when each open connection counts as young; `None` before the watch has begun.
     watched: Option<HashMap<u64, Instant>>,
@@ -53,7 +55,11 @@ pub enum Moment {
 impl Recycle {
     /// Counts new clients, and tells whether this is the moment.
     pub fn count(&mut self, clients: u32, turn: &Turn<'_>) -> Option<Moment> {
+        if self.clients == self.looked_at && self.first_watched.is_some() {
+            self.look_length = clients.into();
+        }
         self.clients += u64::from(clients);
+        let margin = STRIDE.max(self.look_length * 3 / 2);
         let remaining = self.remaining(turn.rules)?;
         let calm_within = |span| self.calm_at.is_some_and(|at| turn.now - at < span);
         let look = match self.due_since {
@@ -64,12 +70,13 @@ impl Recycle {
                 remaining == 0
             }
             None if remaining > 0 => {
-                (STRIDE..=LEAD).contains(&remaining)
+                (margin..=LEAD).contains(&remaining)
                     && self.clients >= self.looked_at + STRIDE
                     && !calm_within(YOUNG / 2)
             }
             None => {
-                let calm = calm_within(YOUNG);
+                // A calm also holds if there has been no room for a later look.
+                let calm = calm_within(YOUNG) || margin > STRIDE && calm_within(YOUNG * 3);
                 self.fall_due(turn.now);
                 return calm.then_some(Moment::Calm);
             }
@@ -90,7 +97,7 @@ impl Recycle {
     }
 
     /// Whether the watch has begun.
-    pub fn is_near(&self, rules: &Settings) -> bool {
+    fn is_near(&self, rules: &Settings) -> bool {
         self.remaining(rules)
             .is_some_and(|remaining| remaining <= LEAD)
     }

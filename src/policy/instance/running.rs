@@ -203,7 +203,7 @@ impl Instance {
         matches!(self.phase, Phase::Running)
             && rules.quiet_timeout.is_none()
             && !has_aged
-            && !self.recycle.is_near(rules)
+            && self.recycle.deadline(rules).is_none()
     }
 
     fn is_too_big(&self, rules: &Settings) -> bool {
