@@ -148,7 +148,7 @@ impl Fleet {
         }
         let limit = MAX_ENV_OF_ALL_APPS / MEGABYTE;
         Err(Fault::new(format!(
-            "the env of all apps together is larger than {limit} MB"
+            "the env of all apps together is larger than {limit} MiB"
         ))
         .hint("move the variables of [defaults] to an envFile"))
     }

@@ -178,7 +178,7 @@ impl<'a> Parser<'a> {
         self.expanded += found.len();
         if self.expanded > MAX_SIZE {
             return Err(Fault::new(format!(
-                "the values expand to more than {} MB",
+                "the values expand to more than {} MiB",
                 MAX_SIZE / MEGABYTE
             )));
         }

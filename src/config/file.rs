@@ -67,7 +67,7 @@ impl Opened {
     }
 
     fn bytes(self, limit: usize) -> Result<Vec<u8>, Fault> {
-        let too_large = || Fault::new(format!("the file is larger than {} MB", limit / MEGABYTE));
+        let too_large = || Fault::new(format!("the file is larger than {} MiB", limit / MEGABYTE));
         if self.metadata.len() > limit as u64 {
             return Err(too_large());
         }

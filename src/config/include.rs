@@ -122,7 +122,7 @@ impl Files {
             ))
         } else if self.bytes as u64 + file.metadata.len() > MAX_SIZE_OF_ALL as u64 {
             let limit = MAX_SIZE_OF_ALL / MEGABYTE;
-            Some(format!("all files together are larger than {limit} MB"))
+            Some(format!("all files together are larger than {limit} MiB"))
         } else {
             None
         };

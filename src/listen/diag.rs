@@ -24,6 +24,8 @@ pub struct Seen {
     pub peer: Option<Peer>,
     /// For TCP, the address that the client dialled.
     pub local: Option<SocketAddr>,
+    /// For TCP, the kernel's number for it, which grows with each that it shows.
+    pub cookie: u64,
 }
 
 /// The other end of a connection.
@@ -56,6 +58,7 @@ impl Seen {
             inode,
             peer: None,
             local: None,
+            cookie: 0,
         }
     }
 }
@@ -88,6 +91,7 @@ impl Diag {
                     connection,
                     inode: socket.header.inode.into(),
                     peer: Some(Peer::Inet(peer)),
+                    cookie: u64::from_ne_bytes(id.cookie),
                     local: Some(SocketAddr::new(
                         id.source_address.to_canonical(),
                         id.source_port,
@@ -110,7 +114,7 @@ impl Diag {
             source_address: local.ip(),
             destination_address: peer.ip(),
             interface_id: 0,
-            cookie: seen.connection.id.to_ne_bytes(),
+            cookie: seen.cookie.to_ne_bytes(),
         };
         let request = InetRequest {
             family: if local.is_ipv4() {
@@ -282,7 +286,11 @@ fn connection(socket: &InetResponse) -> Connection {
     };
     let silent = since(info.map_or(0, |info| info.last_data_sent.min(info.last_data_recv)));
     Connection {
-        id: u64::from_ne_bytes(header.socket_id.cookie),
+        // The inode is also how a process's descriptors name it.
+        id: match header.inode {
+            0 => u64::from_ne_bytes(header.socket_id.cookie) | 1 << 63,
+            inode => inode.into(),
+        },
         stage,
         silent,
     }

@@ -101,8 +101,11 @@ impl Drain {
             _ if manner == Manner::IfIdle => !turn.rules.quiet_timeout.is_some_and(is_quiet),
             (Stage::Unanswered, _) | (Stage::Answered { .. }, None) => true,
             (Stage::Answered { since_request }, Some((awaited_since, quiet))) => {
-                // A client that keeps asking is never silent. A download asked long ago.
-                let between_requests = turn.now - awaited_since >= quiet && since_request < quiet;
+                // A client that keeps asking is never silent. A stream has been writing for
+                // most of the time since its request.
+                let between_requests = turn.now - awaited_since >= quiet
+                    && since_request < quiet
+                    && connection.silent * 2 >= since_request;
                 !is_quiet(quiet) && !between_requests
             }
         }

@@ -145,6 +145,8 @@ pub enum Depth {
     Queues,
     /// Also the connections, of which one that is open may stand for all.
     AnyConnection,
+    /// Which connections are open, and perhaps nothing of their state.
+    Turnover,
     AllConnections,
 }
 

@@ -86,7 +86,7 @@ pub struct Queue {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Connection {
-    /// Unique among all connections, past and present.
+    /// No other connection has it, or has had it lately.
     pub id: u64,
     pub stage: Stage,
     /// For how long it is known to have moved no byte.

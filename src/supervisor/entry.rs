@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::desk::Desk;
 use super::output::Output;
 use super::reactor::AppId;
+use super::turnover::Turnover;
 use crate::config::{App, Identity};
 use crate::listen::{Listener, Peer, Seen};
 use crate::policy;
@@ -81,6 +82,7 @@ pub struct Run {
     pub probe_client: Option<usize>,
     /// Its oldest connection at the last full look.
     pub witness: Option<Seen>,
+    pub turnover: Turnover,
     pub frozen: bool,
     pub suspended: Tree,
     pub signalled: Tree,
@@ -130,6 +132,7 @@ impl Run {
             probe: None,
             probe_client: None,
             witness: None,
+            turnover: Turnover::default(),
             frozen: false,
             suspended: Tree::default(),
             signalled: Tree::default(),

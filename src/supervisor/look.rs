@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::Supervisor;
 use super::entry::Waker;
 use super::reactor::AppId;
+use crate::config::Address;
 use crate::listen::{Peer, Seen};
 use crate::policy::Depth;
 use crate::process::{HeldSocket, Tree};
@@ -37,6 +38,7 @@ impl Supervisor {
                 Depth::AnyConnection => {
                     Some(self.witness(id).unwrap_or_else(|| self.connections(id)))
                 }
+                Depth::Turnover => Some(self.turnover(id)),
                 Depth::AllConnections => Some(self.connections(id)),
             },
         }
@@ -68,10 +70,14 @@ impl Supervisor {
             .all_runs()
             .any(|run| run.desk.as_ref().is_none_or(|desk| desk.has_remains()));
         let listeners = self.apps[id].listeners.iter().filter(|_| needs_kernel);
-        match listeners
+        let began = Instant::now();
+        let listed: Result<Vec<_>, _> = listeners
             .map(|listener| listener.connections(&self.diag))
-            .collect::<Result<Vec<_>, _>>()
-        {
+            .collect();
+        if needs_kernel && self.apps[id].app.has_address(Address::is_tcp) {
+            self.listing_cost = began.elapsed();
+        }
+        match listed {
             Ok(seen) => {
                 let is_apps = |seen: &Seen| {
                     !seen.connection.is_open() || seen.inode != 0 && !self.clients.holds(seen.inode)
@@ -138,7 +144,7 @@ impl Supervisor {
         let witness = seen_held
             .clone()
             .filter(|seen| seen.connection.is_open())
-            .min_by_key(|seen| seen.connection.id)
+            .min_by_key(|seen| seen.cookie)
             .copied();
         held.extend(seen_held.map(|seen| seen.connection));
         self.apps[id].runs[lane]
@@ -203,7 +209,8 @@ impl Supervisor {
         if now >= self.next_lookup && !listener.is_unix() {
             let seen = listener.connections(&self.diag).unwrap_or_default();
             peer = seen.iter().find_map(|seen| seen.peer);
-            self.next_lookup = now + now.elapsed() * 10;
+            self.listing_cost = now.elapsed();
+            self.next_lookup = now + self.listing_cost * 10;
         }
         run.woken_by = Waker::Client(match peer {
             Some(Peer::Inet(peer)) => peer.to_string(),

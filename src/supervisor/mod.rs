@@ -28,12 +28,13 @@ mod rulings;
 mod status;
 mod systemd;
 mod tell;
+mod turnover;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use mio::Interest;
@@ -104,6 +105,8 @@ pub struct Supervisor {
     conduit: Conduit,
     /// When the next waking client may be looked up.
     next_lookup: Instant,
+    /// How long the kernel last took to list the connections of a TCP port.
+    listing_cost: Duration,
     /// zso was started from a terminal.
     has_terminal: bool,
     retiring: Option<Retirement>,
@@ -165,6 +168,7 @@ impl Supervisor {
             waiters: Vec::new(),
             transition: Transition::default(),
             conduit: Conduit::default(),
+            listing_cost: Duration::ZERO,
             next_lookup: Instant::now(),
             has_terminal: has_terminal() == Some(true),
             retiring: None,

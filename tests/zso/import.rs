@@ -144,7 +144,7 @@ fn a_file_that_is_no_configuration_is_refused() {
         .succeeds();
     for (file, cause) in [
         ("fifo", "not a regular file"),
-        ("huge", "larger than 16 MB"),
+        ("huge", "larger than 16 MiB"),
         ("empty", "no enabled service"),
         ("gone", "cannot read"),
     ] {

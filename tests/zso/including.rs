@@ -132,7 +132,7 @@ fn depth_size_and_search_are_bounded() {
     for number in 0..5 {
         project.write(format!("big/{number}"), "#".repeat(15 << 20));
     }
-    refuses(&project, &["big/4", "64 MB"]);
+    refuses(&project, &["big/4", "64 MiB"]);
 
     project.configure("include = 'maze/*/*/*/*/x.toml'");
     let links = "mkdir maze && for n in $(seq 200); do ln -s . maze/$n; done";

@@ -115,7 +115,7 @@ impl Reader {
         let source = source.map_err(|error| from.error(error.to_string()))?;
         if self.bytes > MAX_SIZE {
             let limit = MAX_SIZE / MEGABYTE;
-            return Err(from.error(format!("the files together are larger than {limit} MB")));
+            return Err(from.error(format!("the files together are larger than {limit} MiB")));
         }
         parse(&source, self)?;
         self.open.pop();

@@ -260,7 +260,7 @@ fn a_file_past_a_limit_is_refused() {
     assert_refused(
         folder.load(vec![b'#'; (16 << 20) + 1]),
         "zso.toml",
-        "larger than 16 MB",
+        "larger than 16 MiB",
     );
     assert_refused(
         folder.load(format!("\na = {}{}", "[".repeat(9999), "]".repeat(9999))),
@@ -291,7 +291,7 @@ fn a_file_past_a_limit_is_refused() {
         many_apps(200),
         "x".repeat(1 << 20)
     );
-    assert_refused(folder.load(copied), "zso.toml:382", "larger than 128 MB");
+    assert_refused(folder.load(copied), "zso.toml:382", "larger than 128 MiB");
 }
 
 #[test]

@@ -74,10 +74,14 @@ fn a_doubtful_line_is_named_but_not_shown() {
 
 #[test]
 fn size_and_expansion_are_bounded() {
-    assert_refused(read(&"#".repeat((1 << 20) + 1)), ".env", "larger than 1 MB");
+    assert_refused(
+        read(&"#".repeat((1 << 20) + 1)),
+        ".env",
+        "larger than 1 MiB",
+    );
     assert_refused(
         read(&format!("A=x\n{}", "A=${A}${A}\n".repeat(99))),
         ".env:21",
-        "more than 1 MB",
+        "more than 1 MiB",
     );
 }

@@ -105,13 +105,11 @@ impl App {
             |instance: &Instance| instance.census_at(alone, rules).is_some_and(|at| at <= now);
         let depth = match facts.all().any(is_due) {
             false => Depth::Queues,
-            true if alone
-                && facts
-                    .all()
-                    .all(|instance| instance.only_watches_idleness(now, rules)) =>
-            {
-                Depth::AnyConnection
-            }
+            true if alone => facts
+                .all()
+                .map(|instance| instance.depth(now, rules))
+                .max()
+                .unwrap_or_default(),
             true => Depth::AllConnections,
         };
         if look || depth != Depth::Queues {

@@ -9,7 +9,7 @@ use crate::policy::doom::{Doom, Manner};
 use crate::policy::idle::Idle;
 use crate::policy::lease::Lease;
 use crate::policy::recycle::Moment;
-use crate::policy::{Action, Turn, after, earliest};
+use crate::policy::{Action, Depth, Turn, after, earliest};
 use crate::protocol::{Connection, Sight, StopReason};
 
 /// How long an app is taken to work on a datagram that it has read.
@@ -197,13 +197,16 @@ impl Instance {
         }
     }
 
-    /// Whether any open connection would settle all that a look is for.
-    pub fn only_watches_idleness(&self, now: Instant, rules: &Settings) -> bool {
+    /// How much a look at its connections has to show.
+    pub fn depth(&self, now: Instant, rules: &Settings) -> Depth {
         let has_aged = after(self.began, rules.max_age).is_some_and(|at| now >= at);
-        matches!(self.phase, Phase::Running)
-            && rules.quiet_timeout.is_none()
-            && !has_aged
-            && self.recycle.deadline(rules).is_none()
+        if !matches!(self.phase, Phase::Running) || rules.quiet_timeout.is_some() {
+            Depth::AllConnections
+        } else if has_aged || self.recycle.deadline(rules).is_some() {
+            Depth::Turnover
+        } else {
+            Depth::AnyConnection
+        }
     }
 
     fn is_too_big(&self, rules: &Settings) -> bool {
