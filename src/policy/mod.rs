@@ -125,9 +125,10 @@ pub enum Action {
     /// Suspend it, and report its next client at once.
     Freeze(Lane),
     Resume(Lane),
-    /// Send the stop signal to every process that has not had it, and resume them.
+    /// Send the stop signal, and resume the instance. The first time it goes to zso's own
+    /// children, and then to every process that has not had it.
     Signal(Lane),
-    /// Send it again to the workers that were still booting.
+    /// Send it to the processes that are still there, and have not had it or may have missed it.
     Remind(Lane),
     Kill(Lane),
     AskBusy(Lane),

@@ -248,9 +248,16 @@ impl Family {
         if tags.peek().is_some() {
             self.sort_orphans();
         }
-        Tree::below(
-            tags.filter_map(|tag| self.trees.get(&tag))
-                .flat_map(|record| record.roots.iter().copied()),
+        Tree::below(self.roots(tags).0.into_iter())
+    }
+
+    /// The trees' processes that are zso's own children.
+    pub fn roots(&self, tags: impl IntoIterator<Item = Tag>) -> Tree {
+        let records = tags.into_iter().filter_map(|tag| self.trees.get(&tag));
+        Tree(
+            records
+                .flat_map(|record| record.roots.iter().copied())
+                .collect(),
         )
     }
 

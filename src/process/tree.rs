@@ -19,7 +19,7 @@ const BOOT_TIME: Duration = Duration::from_secs(2);
 
 /// Parents come before their children.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Tree(Vec<Pid>);
+pub struct Tree(pub(super) Vec<Pid>);
 
 impl Tree {
     pub(super) fn below(roots: impl Iterator<Item = Pid>) -> Tree {
@@ -70,6 +70,10 @@ impl Tree {
             })
         };
         Tree(self.0.iter().skip(1).copied().filter(is_booting).collect())
+    }
+
+    pub fn among(&self, other: &Tree) -> Tree {
+        self.without(&self.without(other))
     }
 
     pub fn without(&self, other: &Tree) -> Tree {

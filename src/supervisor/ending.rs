@@ -72,6 +72,9 @@ impl Supervisor {
     pub(super) fn signal(&mut self, id: AppId, lane: Lane) {
         let settings = self.apps[id].app.settings.clone();
         let tree = self.tree(id, lane);
+        let roots = self
+            .family
+            .roots(self.apps[id].runs[lane].iter().flat_map(|run| run.tags()));
         let Some(run) = &mut self.apps[id].runs[lane] else {
             return;
         };
@@ -91,10 +94,19 @@ impl Supervisor {
             }
             Some(_) if stop == Stop::Asking => {}
             Some(_) | None => {
-                let fresh = tree.without(&run.signalled);
-                run.was_booting |= settings.stop_command.is_none() && !fresh.booting().is_empty();
+                // A parent that passes the signal on gets the chance to. A worker that had it from
+                // zso as well could be killed by the second as it exits.
+                let fresh = if stop == Stop::NotAsked {
+                    roots
+                } else {
+                    tree.without(&run.signalled)
+                };
+                if stop == Stop::NotAsked {
+                    run.was_booting = !tree.booting().is_empty();
+                    run.unsignalled = tree.without(&fresh);
+                }
                 fresh.signal(settings.stop_signal);
-                fresh.resume();
+                tree.resume();
                 run.signalled.extend(fresh);
                 run.stop = Stop::Asked;
                 self.report_if_gone(id, lane, true);
@@ -102,16 +114,26 @@ impl Supervisor {
         }
     }
 
-    /// An app that was forking workers goes on for a moment, and its own signal to the last of
-    /// them can be missed in the same way as zso's.
+    /// Signals the processes that have not ended on their parent's word. An app that was forking
+    /// workers goes on for a moment, and those can miss a signal, so they get it each time.
     pub(super) fn remind(&mut self, id: AppId, lane: Lane) {
-        if self.apps[id].runs[lane]
-            .as_ref()
-            .is_some_and(|run| run.was_booting)
-        {
-            let signal = self.apps[id].app.settings.stop_signal;
-            self.tree(id, lane).booting().sleeping().signal(signal);
+        let tree = self.tree(id, lane);
+        let entry = &mut self.apps[id];
+        let Some(run) = &mut entry.runs[lane] else {
+            return;
+        };
+        let left = tree.among(&run.unsignalled).without(&run.signalled);
+        // One that is running may be exiting already, and is left until the next time.
+        let mut due = if std::mem::replace(&mut run.reminded, true) {
+            left
+        } else {
+            left.sleeping()
+        };
+        if run.was_booting {
+            due.extend(tree.booting().sleeping().without(&due));
         }
+        due.signal(entry.app.settings.stop_signal);
+        run.signalled.extend(due);
     }
 
     pub(super) fn kill(&mut self, id: AppId, lane: Lane) {

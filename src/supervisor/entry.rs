@@ -86,6 +86,9 @@ pub struct Run {
     pub frozen: bool,
     pub suspended: Tree,
     pub signalled: Tree,
+    /// The processes that it had at the stop signal, and that did not get it then.
+    pub unsignalled: Tree,
+    pub reminded: bool,
     /// It had workers that were still booting when it got the stop signal.
     pub was_booting: bool,
     pub stop: Stop,
@@ -136,6 +139,8 @@ impl Run {
             frozen: false,
             suspended: Tree::default(),
             signalled: Tree::default(),
+            unsignalled: Tree::default(),
+            reminded: false,
             was_booting: false,
             stop: Stop::NotAsked,
             woken_by,

@@ -15,8 +15,8 @@ use crate::policy::{Action, Failure, Notice, Turn, after};
 use crate::protocol::{Connection, Share, StopReason};
 
 const SUSPEND_TIMEOUT: Duration = Duration::from_secs(1);
-const FIRST_REMINDER: Duration = Duration::from_millis(200);
-const LAST_REMINDER: Duration = Duration::from_secs(4);
+const FIRST_REMINDER: Duration = Duration::from_millis(500);
+const LAST_REMINDER: Duration = Duration::from_secs(5);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Instance {
