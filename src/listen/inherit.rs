@@ -301,7 +301,7 @@ impl Listener {
         if self.is_filtered() && !self.is_unix() {
             self.filter(None)?;
         }
-        self.set_trap()?;
+        self.complete()?;
         self.point(None)?;
         // A stop hands new clients to the unit's lane and serves the other, so both must exist.
         self.unit_lane().map_or(Ok(()), |lane| self.open(!lane))

@@ -90,7 +90,7 @@ impl Listener {
                 .collect();
             listener.lanes[Lane::A] = listener.new_lane(&closing)?;
         }
-        listener.set_trap()?;
+        listener.complete()?;
         Ok(listener)
     }
 
@@ -123,7 +123,7 @@ impl Listener {
             Place::Inet(_) if needs_filter => self.filter(None)?,
             Place::Inet(_) => {}
         }
-        self.set_trap()?;
+        self.complete()?;
         self.lanes
             .0
             .iter()
@@ -169,7 +169,17 @@ impl Listener {
         Ok(())
     }
 
-    pub(super) fn set_trap(&mut self) -> io::Result<()> {
+    /// Makes the group's further members that the settings call for.
+    pub(super) fn complete(&mut self) -> io::Result<()> {
+        // A new lane can get a client before the program is attached. So where no client may
+        // reach an instance early, it is not made at the very moment that clients come.
+        if self.settings.holds_clients_back() {
+            self.open(!self.front)?;
+        }
+        self.set_trap()
+    }
+
+    fn set_trap(&mut self) -> io::Result<()> {
         let is_needed = self.settings.allow_from.is_some() && self.settings.handoff.zso_accepts();
         // It must be out of the program before it closes.
         let trap = self.trap.take();

@@ -100,6 +100,9 @@ impl Facts {
         }
 
         turn.steer(steer_to, Share::NONE);
+        if turn.rules.holds_clients_back() && sight.waiting(lane) > 0 && !self.sealed {
+            turn.act(Action::Relay(lane));
+        }
         self.breaker.attempt(now);
         let instance = self.instances[lane].insert(Box::new(Instance::start(lane, sight, turn)));
         if let Some(haste) = self.retiring {
