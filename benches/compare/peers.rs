@@ -110,6 +110,8 @@ pub fn socket_activate(lab: &Lab, ports: Range<u16>, gives: Gives) -> Result<Too
 pub fn socket_proxyd(lab: &Lab, upstream: &Tool) -> Result<Tool> {
     let ports = lab.ports(1);
     let mut command = activator(lab, &ports)?;
+    // It counts on systemd to ignore PIPE for it, or a client that hangs up kills it.
+    command.args(["env", "--ignore-signal=PIPE"]);
     command.args(["/lib/systemd/systemd-socket-proxyd", "-c", "10000"]);
     command.arg(format!("127.0.0.1:{}", upstream.port()));
     Tool::start(lab, "socket-proxyd", ports, &mut command, Shape::Foreground)

@@ -179,8 +179,9 @@ impl Supervisor {
         let entry = &self.apps[id];
         let is_taken = entry.runs[lane].as_ref().is_some_and(|run| !run.frozen)
             && !entry.app.settings.handoff.zso_accepts();
+        // A listener is never writable, while each arrival wakes a wait for `PRIORITY` too.
         let interest = if is_taken {
-            Interest::PRIORITY
+            Interest::WRITABLE
         } else {
             Interest::READABLE
         };
@@ -188,12 +189,15 @@ impl Supervisor {
             self.reactor
                 .rewatch(trap, Source::Trap(id), Interest::READABLE)?;
         }
-        for socket in entry
-            .listeners
-            .iter()
-            .filter_map(|listener| listener.socket(lane))
-        {
-            if self.arrivals.route(socket, id) {
+        for listener in &entry.listeners {
+            let Some(socket) = listener.socket(lane) else {
+                continue;
+            };
+            let is_new = self.arrivals.route(socket, id);
+            if is_taken && listener.is_udp() {
+                // It becomes writable with each reply.
+                self.reactor.unwatch(socket);
+            } else if is_new {
                 self.reactor
                     .watch(socket, Source::Lane(id, lane), interest)?;
             } else {
