@@ -18,13 +18,16 @@ use nix::sys::signal::{Signal, raise};
 use serde_json::json;
 use socket2::Socket;
 
+use crate::ledger::Entry;
 use crate::{Server, health, journal, notify};
 
 /// Serves one connection to its end, and returns the number of answers.
-pub fn converse(server: &Server, listener: usize, mut client: &Socket) -> u64 {
+pub fn converse(server: &Server, listener: usize, mut client: &Socket, mut entry: Entry) -> u64 {
     let mut lines = BufReader::new(client).lines().map_while(Result::ok);
     let mut answers = 0;
     while let Some(request) = lines.next() {
+        let path = request.split(' ').nth(1).unwrap_or_default();
+        entry.write_request(path, client);
         if !lines.any(|header| header.is_empty()) || server.lingering.load(Ordering::SeqCst) {
             break;
         }
@@ -40,7 +43,7 @@ pub fn converse(server: &Server, listener: usize, mut client: &Socket) -> u64 {
                 break;
             }
         }
-        act_on(request.split(' ').nth(1).unwrap_or_default());
+        act_on(path);
         let body = describe(server, listener, client);
         let reply = format!(
             "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}",

@@ -6,6 +6,7 @@
 mod health;
 mod http;
 mod journal;
+mod ledger;
 mod notify;
 mod sockets;
 mod udp;
@@ -118,7 +119,9 @@ fn main() -> Result<()> {
         return udp::serve(&options);
     }
     let environment = env::vars().collect();
+    let mut entry = ledger::Entry::begin();
     let listeners = sockets::open(&options)?;
+    entry.write(&listeners[0].source);
     if options.daemonize {
         nix::unistd::daemon(true, false)?;
     }
@@ -190,16 +193,16 @@ impl Server {
             journal::wait_at_gate();
         }
         let mut served = 0;
-        while let Ok(client) = self.listeners[index].accept() {
+        while let Ok((client, entry)) = self.listeners[index].accept() {
             if let Some(limit) = self.options.exit_after {
                 // A connection without a request, such as zso's probe, is no client.
-                served += u64::from(http::converse(&self, index, &client) > 0);
+                served += u64::from(http::converse(&self, index, &client, entry) > 0);
                 if served == limit {
                     self.exit();
                 }
             } else {
                 let server = Arc::clone(&self);
-                thread::spawn(move || http::converse(&server, index, &client));
+                thread::spawn(move || http::converse(&server, index, &client, entry));
             }
         }
     }

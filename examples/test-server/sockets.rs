@@ -8,10 +8,10 @@ use std::{env, fs, io};
 use anyhow::{Context, Result};
 use listenfd::ListenFd;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{SockAddr, Socket, Type};
 
 use crate::Options;
+use crate::ledger::{self, Entry};
 
 pub struct Listener {
     pub socket: Socket,
@@ -96,13 +96,12 @@ impl Listener {
     }
 
     /// Waits for a client, whether the listener blocks or not.
-    pub fn accept(&self) -> io::Result<Socket> {
+    pub fn accept(&self) -> io::Result<(Socket, Entry)> {
         loop {
-            match self.socket.accept() {
-                Ok((client, _)) => return Ok(client),
+            match ledger::take(&self.socket, || self.socket.accept()) {
+                Ok(((client, _), entry)) => return Ok((client, entry)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    let readable = PollFd::new(self.socket.as_fd(), PollFlags::POLLIN);
-                    let _ = poll(&mut [readable], PollTimeout::NONE);
+                    ledger::wait_for_client(&self.socket);
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),

@@ -9,7 +9,7 @@ use std::{env, io};
 use anyhow::{Context, Result};
 use listenfd::ListenFd;
 
-use crate::{Options, journal};
+use crate::{Options, journal, ledger};
 
 pub fn serve(options: &Options) -> Result<()> {
     let socket = if options.stdin {
@@ -26,8 +26,9 @@ pub fn serve(options: &Options) -> Result<()> {
     }
     let mut buffer = [0; 1500];
     for _ in 0..options.exit_after.unwrap_or(u64::MAX) {
-        let (length, peer) = socket.recv_from(&mut buffer)?;
+        let ((length, peer), mut entry) = ledger::take(&socket, || socket.recv_from(&mut buffer))?;
         let text = String::from_utf8_lossy(&buffer[..length]);
+        entry.write(&text);
         if text == "transfer" {
             Command::new(env::current_exe()?)
                 .args(["--transfer-to", &peer.to_string()])

@@ -1,17 +1,21 @@
 //! The zso.toml of a run. An app keeps its address, and all else about it may change.
 
-use std::net::IpAddr;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 
 use fastrand::Rng;
 
+use crate::ledger::Ledger;
 use crate::rig::{Address, Project};
 
-/// Reads the three lines of a request, and answers.
-const ONE_CLIENT: &str =
-    r#"read a && read b && read c && printf "HTTP/1.0 200 OK\r\nContent-Length: 2\r\n\r\nok""#;
+/// Reads the three lines of a request, and answers. The first goes into the ledger.
+const ONE_CLIENT: &str = concat!(
+    r#"read a path b && echo $$ $path >>"${LEDGER:-/dev/null}" && read c && read d && "#,
+    r#"printf "HTTP/1.0 200 OK\r\nContent-Length: 2\r\n\r\nok""#
+);
 
 /// A handoff, and a command in which ADDRESS stands for the address that it binds.
-const KINDS: [(&str, &str); 9] = [
+const STREAM_KINDS: [(&str, &str); 9] = [
     ("auto", "test-server --bind ADDRESS --unlink"),
     ("fds", "test-server --inherit"),
     ("stdin", "test-server --stdin"),
@@ -23,8 +27,39 @@ const KINDS: [(&str, &str); 9] = [
     ("fds", "test-server --inherit --clear-flags"),
 ];
 
+const UDP_KINDS: [(&str, &str); 3] = [
+    ("auto", "test-server --udp"),
+    ("fds", "test-server --udp --inherit"),
+    ("stdin", "test-server --udp --stdin"),
+];
+
+/// Where an app's clients go. Prints as `listen` takes it.
+#[derive(Clone)]
+pub enum Door {
+    Stream(Address),
+    Udp(SocketAddr),
+}
+
+impl Door {
+    fn kinds(&self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Door::Stream(_) => &STREAM_KINDS,
+            Door::Udp(_) => &UDP_KINDS,
+        }
+    }
+}
+
+impl fmt::Display for Door {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Door::Stream(address) => write!(f, "{address}"),
+            Door::Udp(address) => write!(f, "udp:{address}"),
+        }
+    }
+}
+
 struct App {
-    listen: Address,
+    listen: Door,
     upstream: Address,
     /// All of its table but `listen`.
     keys: String,
@@ -32,8 +67,8 @@ struct App {
 
 pub struct Apps {
     apps: Vec<App>,
-    /// Kills would open breakers, and a fallback counts as a loss.
-    spare_breakers: bool,
+    /// Kills need the ledgers. They would also open breakers, and a fallback counts as a loss.
+    kills: bool,
 }
 
 pub fn name(index: usize) -> String {
@@ -41,7 +76,7 @@ pub fn name(index: usize) -> String {
 }
 
 impl Apps {
-    /// Every fourth app listens on a Unix socket, and the others on `ip`.
+    /// Of seven apps, two listen on a Unix socket, one on UDP and four on TCP, at `ip`.
     pub fn declare(
         project: &Project,
         count: usize,
@@ -51,31 +86,38 @@ impl Apps {
     ) -> Apps {
         let app = |index| {
             let mut app = App {
-                listen: match index % 4 {
-                    3 => project.unix_address(&format!("{}.sock", name(index))),
-                    _ => project.address().on(&ip.to_string()),
+                listen: match index % 7 {
+                    1 | 4 => Door::Stream(project.unix_address(&format!("{}.sock", name(index)))),
+                    2 => Door::Udp((ip, project.address().port()).into()),
+                    _ => Door::Stream(project.address().on(&ip.to_string())),
                 },
                 upstream: project.address(),
                 keys: String::new(),
             };
-            app.keys = app.draw_keys(KINDS[index % KINDS.len()], rng);
+            let kinds = app.listen.kinds();
+            app.keys = app.draw_keys(kinds[index % kinds.len()], rng);
+            project.write(Ledger::of(project, index).0, "");
             app
         };
         let apps = Apps {
             apps: (0..count).map(app).collect(),
-            spare_breakers: kills,
+            kills,
         };
         apps.write(project, |app| app.keys.clone());
         apps
     }
 
-    pub fn addresses(&self) -> Vec<Address> {
+    pub fn doors(&self) -> Vec<Door> {
         self.apps.iter().map(|app| app.listen.clone()).collect()
+    }
+
+    pub fn upstream(&self, index: usize) -> &Address {
+        &self.apps[index].upstream
     }
 
     /// Gives one app another handoff, command and limits.
     pub fn edit(&mut self, project: &Project, index: usize, rng: &mut Rng) {
-        let kind = KINDS[rng.usize(..KINDS.len())];
+        let kind = *rng.choice(self.apps[index].listen.kinds()).unwrap();
         self.apps[index].keys = self.apps[index].draw_keys(kind, rng);
         self.write_as_drawn(project);
     }
@@ -86,17 +128,23 @@ impl Apps {
 
     /// Makes every app one that needs both its lanes, and sleeps only when told.
     pub fn write_alike(&self, project: &Project) {
-        self.write(project, |_| "command = 'test-server --inherit'\n".into());
+        self.write(project, |app| match app.listen {
+            Door::Stream(_) => "command = 'test-server --inherit'\n".into(),
+            Door::Udp(_) => "command = 'test-server --udp --inherit'\n".into(),
+        });
     }
 
     fn write(&self, project: &Project, keys: impl Fn(&App) -> String) {
         let mut file = String::new();
-        if self.spare_breakers {
+        if self.kills {
             file += "[defaults]\nbreaker = { failures = 1000, volume = 1000000 }\n";
         }
         for (index, app) in self.apps.iter().enumerate() {
             let (name, listen) = (name(index), &app.listen);
             file += &format!("[apps.{name}]\nlisten = '{listen}'\n{}", keys(app));
+            if self.kills {
+                file += &format!("env.LEDGER = {:?}\n", Ledger::of(project, index).0);
+            }
         }
         project.configure(file);
     }
@@ -106,11 +154,11 @@ impl App {
     fn draw_keys(&self, (handoff, command): (&str, &str), rng: &mut Rng) -> String {
         let is_relayed = handoff == "proxy";
         let binds = if is_relayed {
-            &self.upstream
+            self.upstream.to_string()
         } else {
-            &self.listen
+            self.listen.to_string()
         };
-        let command = command.replace("ADDRESS", &binds.to_string());
+        let command = command.replace("ADDRESS", &binds);
         let mut keys = format!("handoff = '{handoff}'\ncommand = {command:?}\n");
         if handoff == "connection" {
             return keys;
@@ -129,7 +177,7 @@ impl App {
         }
         if rng.u8(..3) == 0 {
             keys += "overlap = true\n";
-            if matches!(self.listen, Address::Tcp(_)) && rng.bool() {
+            if !matches!(self.listen, Door::Stream(Address::Unix(_))) && rng.bool() {
                 keys += "warmUp = '200ms'\n";
             }
         }

@@ -1,4 +1,4 @@
-//! Many apps of every handoff, under clients that never retry, while things happen at random.
+//! Many apps of every handoff and transport, under clients that never retry, while things happen at random.
 //!
 //! | Variable            | Default   | Meaning                                                |
 //! |---------------------|-----------|--------------------------------------------------------|
@@ -14,11 +14,13 @@ pub mod rig;
 
 mod apps;
 mod clients;
+mod kills;
+mod ledger;
 mod mischief;
 mod network;
 mod rest;
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::str::FromStr;
 use std::sync::Mutex;
 use std::time::Instant;
@@ -64,15 +66,17 @@ fn run(mode: &str, kills: bool, network: Option<&Network>) {
     project.start();
     let before = Rest::reach(&project, &apps);
 
-    let crowd = Crowd::new(apps.addresses(), variable("CHAOS_CONNECTIONS", 1_000_000));
+    let crowd = Crowd::new(apps.doors(), variable("CHAOS_CONNECTIONS", 1_000_000));
     let mut mischief = Mischief::new(&project, &mut apps, &crowd, rng.fork());
     let began = Instant::now();
     thread::scope(|scope| {
         for _ in 0..variable("CHAOS_CLIENTS", 16) {
             let (crowd, rng) = (&crowd, rng.fork());
             scope.spawn(move || {
+                // The wire may drop a datagram, so this socket stays on the server's side of it.
+                let udp = UdpSocket::bind((ip, 0)).unwrap();
                 network.inspect(|network| network.cross());
-                crowd.visit(rng);
+                crowd.visit(&udp, rng);
             });
         }
         let _dismissal = crowd.dismissal();
@@ -84,6 +88,12 @@ fn run(mode: &str, kills: bool, network: Option<&Network>) {
     crowd.assert_nothing_lost(&project);
     println!("{mode}: {crowd}, in {:.0?}", began.elapsed());
     println!("{mode}: {mischief}");
+    if kills {
+        let (queued, held) = crowd.outlived_kills();
+        println!(
+            "{mode}: served though queued for a killed app, {queued}; though held by an app of a killed zso, {held}"
+        );
+    }
 
     let after = Rest::reach(&project, &apps);
     println!("{mode}: at rest before, {before}; after, {after}");

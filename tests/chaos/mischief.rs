@@ -1,15 +1,15 @@
 //! What is done to zso and its apps, mostly to those that have clients.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, fs, thread};
 
 use fastrand::Rng;
-use nix::sys::signal::Signal;
 
 use crate::apps::{Apps, name};
-use crate::clients::{Crowd, Kill};
-use crate::rig::{Project, processes, wait_until};
+use crate::clients::Crowd;
+use crate::kills::Kill;
+use crate::rig::Project;
 
 /// What zso does of its own accord, by the words in its logs.
 const LOGGED: [(&str, &str); 4] = [
@@ -73,52 +73,18 @@ impl<'a> Mischief<'a> {
         "reloads"
     }
 
-    fn kill_app(&self, app: usize) -> &'static str {
-        let mark = format!("ZSO_APP={}\0", name(app));
-        let mut pids = self.project.processes();
-        pids.retain(|&pid| processes::read(pid, "environ").contains(&mark));
-        if pids.is_empty() {
-            return "kills that found no process";
+    fn kill_app(&mut self, app: usize) -> &'static str {
+        match Kill::of_app(self.project, self.apps, app, self.crowd, &mut self.rng) {
+            Some(kill) => self.crowd.note(kill),
+            None => return "kills that found no process",
         }
-        let began = Instant::now();
-        kill(&pids);
-        // Until zso has noticed, it may still relay to the dead, or have to kill their workers.
-        let zso_knows = || !(pids.iter()).any(|pid| fs::exists(format!("/proc/{pid}")).unwrap());
-        wait_until("the app's processes to be reaped", zso_knows);
-        self.crowd.note(Kill {
-            app: Some(app),
-            during: began..Instant::now(),
-        });
         "kills of an app"
     }
 
     fn kill_zso(&mut self) -> &'static str {
-        let supervisor = self.project.supervisor();
-        let began = Instant::now();
-        let old = self.project.processes();
-        kill(&[supervisor]);
-        if self.rng.bool() {
-            self.project.stop();
-        }
-        self.project.start();
-        let mut left = self.project.processes();
-        left.retain(|pid| old.contains(pid));
-        assert!(left.is_empty(), "left:\n{}", processes::describe(&left));
-        self.crowd.note(Kill {
-            app: None,
-            during: began..Instant::now(),
-        });
+        (self.crowd).note(Kill::of_zso(self.project, self.crowd, &mut self.rng));
         "kills of zso"
     }
-}
-
-fn kill(pids: &[u32]) {
-    for &pid in pids {
-        processes::signal(pid, Signal::SIGKILL);
-    }
-    wait_until("the killed to die", || {
-        !pids.iter().copied().any(processes::is_alive)
-    });
 }
 
 impl fmt::Display for Mischief<'_> {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 use std::{fmt, thread};
 
-use crate::apps::{Apps, name};
-use crate::rig::{Project, processes, wait_until};
+use crate::apps::{Apps, Door, name};
+use crate::rig::{Address, Project, processes, wait_until};
 
 /// For what the allocator keeps of its busiest moment. Two bytes a connection would pass it.
 const SLACK_KB: u64 = 2000;
@@ -20,10 +20,13 @@ impl Rest {
     pub fn reach(project: &Project, apps: &Apps) -> Rest {
         apps.write_alike(project);
         project.zso("reload").succeeds();
-        let addresses = apps.addresses();
-        let names: Vec<_> = (0..addresses.len()).map(name).collect();
-        for address in addresses {
-            address.get("/");
+        let doors = apps.doors();
+        let names: Vec<_> = (0..doors.len()).map(name).collect();
+        for door in doors {
+            match door {
+                Door::Stream(address) => address.get("/").pid(),
+                Door::Udp(address) => Address::Tcp(address).udp().ask("hello"),
+            };
         }
         project
             .zso(&format!("sleep {}", names.join(" ")))
