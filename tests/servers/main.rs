@@ -8,6 +8,7 @@
 #[path = "../rig/mod.rs"]
 pub mod rig;
 
+mod clock;
 mod container;
 mod cookbook;
 mod databases;
