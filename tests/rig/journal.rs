@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{Address, Connection, Project, wait_for, wait_until};
+use super::{Address, Connection, Project, Reply, holds_for, wait_for, wait_until};
 
 impl Project {
     /// Each event so far, with the pid that it happened to: `start`, `hold`, `SIGTERM`, `exit`, …
@@ -36,6 +36,19 @@ impl Project {
             self.events("hold").len() > before
         });
         connection
+    }
+
+    /// Asserts that `zso COMMAND` waits for a request in flight, which is held for `seconds`, and
+    /// returns the answer.
+    #[track_caller]
+    pub fn drain_a_request(&self, address: &Address, command: &str, seconds: f64) -> Reply {
+        let request = self.request_in_flight(address);
+        let mut drain = self.spawn(&format!("zso {command}"));
+        holds_for(seconds, "the drain waits", || drain.is_running());
+        self.open_gate();
+        let reply = request.reply().served();
+        drain.wait().succeeds();
+        reply
     }
 
     pub fn open_gate(&self) {

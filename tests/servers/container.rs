@@ -5,7 +5,7 @@ use std::process::Command;
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
 
-use crate::rig::{Project, Running, declare, holds_for, processes, wait_for, wait_until};
+use crate::rig::{Project, Running, declare, processes, wait_for, wait_until};
 
 /// A uid that /etc/passwd does not have.
 const STRANGER: u32 = 424_242;
@@ -117,11 +117,6 @@ fn a_unix_client_of_another_network_namespace_holds_a_drain_even_without_pidfd_g
         } else {
             project.shell(start).succeeds();
         }
-        let request = project.request_in_flight(&web);
-        let mut sleep = project.spawn("zso sleep web");
-        holds_for(0.5, "the drain waits", || sleep.is_running());
-        project.open_gate();
-        request.reply().served();
-        sleep.wait().succeeds();
+        project.drain_a_request(&web, "sleep web", 0.5);
     }
 }

@@ -4,7 +4,8 @@
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
 
-use crate::rig::{Address, Project, assert_mentions, declare, holds_for, processes};
+use crate::rig::{Address, Project, assert_mentions, declare};
+use crate::udp::assert_a_transfer_keeps_it_awake;
 
 const FAILS_AT_ONCE: &str = "breaker.failures = 1";
 
@@ -47,12 +48,7 @@ fn without_pidfd_getfd_a_bind_is_adopted_and_a_drain_waits_for_its_request() {
     for (project, web) in Project::of_each_transport() {
         project.declare(&format!("test-server --bind {web}"), &web, "");
         project.start_refusing("zso start", libc::SYS_pidfd_getfd, None, Errno::EPERM);
-        let request = project.request_in_flight(&web);
-        let mut sleep = project.spawn("zso sleep web");
-        holds_for(0.3, "the drain waits", || sleep.is_running());
-        project.open_gate();
-        request.reply().served();
-        sleep.wait().succeeds();
+        project.drain_a_request(&web, "sleep web", 0.3);
         assert_eq!(project.app("web").last_error, None);
     }
 }
@@ -65,13 +61,7 @@ fn without_pidfd_getfd_a_udp_transfer_keeps_the_app_awake() {
         "[apps.web]\ncommand = 'test-server --udp'\nlisten = 'udp:{web}'\nidleTimeout = 0.3"
     ));
     project.start_refusing("zso start", libc::SYS_pidfd_getfd, None, Errno::EPERM);
-    let client = web.udp();
-    client.send("transfer");
-    let (child, _) = client.receive();
-    holds_for(1.0, "the transfer runs", || processes::is_alive(child));
-    project.open_gate();
-    assert_eq!(client.receive(), (child, "done".to_owned()));
-    project.wait_for_state("web", "asleep");
+    assert_a_transfer_keeps_it_awake(&project, &web);
 }
 
 #[test]
@@ -116,11 +106,7 @@ fn an_app_that_is_not_dumpable_serves_descriptor_3_and_has_its_bind_explained() 
     project.start();
     assert_fails_and_names_the_handoffs(&project, &web, "not dumpable");
 
-    let request = project.request_in_flight(&project.app("three").address(0));
-    let mut sleep = project.spawn("zso sleep three");
-    holds_for(0.3, "the drain waits", || sleep.is_running());
-    project.open_gate();
-    assert_eq!(request.reply().served().facts().source, "descriptor 3");
-    sleep.wait().succeeds();
+    let reply = project.drain_a_request(&project.app("three").address(0), "sleep three", 0.3);
+    assert_eq!(reply.facts().source, "descriptor 3");
     assert_eq!(project.app("three").last_error, None);
 }

@@ -141,12 +141,7 @@ fn recycles_lose_no_client() {
 #[test]
 fn stop_lets_a_relayed_request_finish() {
     let (project, web) = relayed("", "");
-    let client = project.request_in_flight(&web);
-    let mut stop = project.spawn("zso stop");
-    holds_for(0.5, "the stop waits", || stop.is_running());
-    project.open_gate();
-    client.reply().served();
-    stop.wait().succeeds();
+    project.drain_a_request(&web, "stop", 0.5);
     project.assert_no_process();
 }
 

@@ -90,12 +90,7 @@ fn an_idle_keep_alive_connection_does_not_hold_stop() {
 #[test]
 fn an_unanswered_request_holds_a_drain_past_drain_quiet() {
     let (project, web) = serve("test-server", "drainQuiet = 0.1");
-    let client = project.request_in_flight(&web);
-    let mut stop = project.spawn("zso stop");
-    holds_for(0.8, "stop waits", || stop.is_running());
-    project.open_gate();
-    client.reply().served();
-    stop.wait().succeeds();
+    project.drain_a_request(&web, "stop", 0.8);
 }
 
 #[test]

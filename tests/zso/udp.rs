@@ -94,16 +94,22 @@ fn queued_datagrams_restart_an_app_that_exited() {
     }
 }
 
+/// For an app `web` whose `idleTimeout` is well below a second.
+#[track_caller]
+pub fn assert_a_transfer_keeps_it_awake(project: &Project, web: &Address) {
+    let client = web.udp();
+    client.send("transfer");
+    let (child, _) = client.receive();
+    holds_for(1.0, "the transfer runs", || processes::is_alive(child));
+    project.open_gate();
+    assert_eq!(client.receive(), (child, "done".to_owned()));
+    assert_eq!(project.wait_for_state("web", "asleep").last_error, None);
+}
+
 #[test]
 fn a_transfer_that_a_child_runs_on_its_own_socket_keeps_the_app_awake() {
     for (project, web) in each_handoff("", "idleTimeout = 0.3") {
-        let client = web.udp();
-        client.send("transfer");
-        let (child, _) = client.receive();
-        holds_for(1.0, "the transfer runs", || processes::is_alive(child));
-        project.open_gate();
-        assert_eq!(client.receive(), (child, "done".to_owned()));
-        assert_eq!(project.wait_for_state("web", "asleep").last_error, None);
+        assert_a_transfer_keeps_it_awake(&project, &web);
     }
 }
 
