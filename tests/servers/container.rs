@@ -105,6 +105,43 @@ fn with_nowhere_to_write_the_error_names_the_way_out() {
         .complains(&["state folder", "ZSO_STATE_DIR"]);
 }
 
+/// Kills zso, gives its pid to a stranger, and runs `zso $1`. In a pid namespace of one's own,
+/// the next pid can be chosen.
+const REUSE_THE_PID: &str = r#"set -ex
+status() { zso status --json | python3 -c "import json, sys; print(json.load(sys.stdin)$1)"; }
+zso start
+zso wake web
+zso=$(status '["pid"]') app=$(status '["apps"][0]["pid"]')
+kill -KILL $zso
+while [ -e /proc/$zso ]; do sleep 0.01; done
+echo $((zso - 1)) >/proc/sys/kernel/ns_last_pid
+sleep 1000 &
+[ $! = $zso ]
+echo 1000 >/proc/sys/kernel/ns_last_pid
+[ -e /proc/$app/exe ]
+
+zso $1
+[ ! -e /proc/$app/exe ]
+[ $1 = stop ] || { zso wake web; zso stop; }
+# It would have died of any earlier signal.
+kill -USR1 $zso
+wait $zso || echo "the stranger died of $(kill -l $?)"
+"#;
+
+#[test]
+fn the_heir_of_a_killed_zsos_pid_is_left_alone() {
+    for command in ["stop", "start"] {
+        let (project, _) = declare("test-server", "");
+        project.write("reuse.sh", REUSE_THE_PID);
+        let namespace = "unshare --map-root-user --pid --mount-proc --kill-child";
+        let script = project.spawn(&format!("{namespace} sh reuse.sh {command}"));
+        script
+            .wait()
+            .succeeds()
+            .says(&["the stranger died of USR1"]);
+    }
+}
+
 #[test]
 fn a_unix_client_of_another_network_namespace_holds_a_drain_even_without_pidfd_getfd() {
     let start = "unshare --user --map-current-user --net zso start";

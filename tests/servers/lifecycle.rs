@@ -67,7 +67,11 @@ fn lives_and_sleeps_asked(site: &Site, command: &str, keys: &str, ask: Ask) {
 #[track_caller]
 fn is_served_on_loopback_alone_whatever_it_binds(site: &Site, command: &str) {
     for host in ["::1", "0.0.0.0", "::"] {
-        site.start(command, &format!("env.HOST = '{host}'"));
+        site.project.configure(format!(
+            "[apps.web]\ncommand = '{command}'\nlisten = 'localhost:{}'\nenv.HOST = '{host}'",
+            site.web.port()
+        ));
+        site.project.start();
         http(&site.web).unwrap_or_else(|error| panic!("bound to {host}: {error}"));
         site.web.assert_not_widened();
         site.project.stop();

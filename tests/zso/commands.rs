@@ -95,15 +95,24 @@ fn restart_fails_if_the_new_instance_does() {
 }
 
 #[test]
-fn no_client_is_lost_through_restarts_sleeps_and_recycles() {
+fn no_client_is_lost_through_restarts_reloads_sleeps_and_recycles() {
     let project = Project::new();
     let (tcp, unix) = (project.address(), project.unix_address("web.sock"));
-    project.configure(format!(
-        "[apps.web]\ncommand = 'test-server --inherit'\nlisten = ['{tcp}', '{unix}']\nmaxRequests = 25"
-    ));
+    let edit = |edition: usize| {
+        project.configure(format!(
+            "[apps.web]\ncommand = 'test-server --inherit {edition}'\n\
+             listen = ['{tcp}', '{unix}']\nmaxRequests = 25"
+        ))
+    };
+    edit(0);
     project.start();
     let floods = [&tcp, &unix].map(|address| Load::steady(1).against(address));
-    for command in ["restart web", "sleep web"].repeat(5) {
+    for (command, edition) in ["restart web", "reload", "sleep web"]
+        .repeat(5)
+        .into_iter()
+        .zip(1..)
+    {
+        edit(edition);
         floods[0].let_pass(20);
         project.zso(command).succeeds();
     }
@@ -174,11 +183,14 @@ fn commands_that_need_a_supervisor_exit_3_without_one() {
 #[test]
 fn a_silent_control_client_is_dropped_and_delays_nobody() {
     let (project, web) = serve("test-server", "");
-    let silent: Vec<_> = (project.state_files().into_iter())
+    let sockets: Vec<_> = (project.state_files().into_iter())
         .filter(|file| file.metadata().unwrap().file_type().is_socket())
-        .filter_map(|socket| Address::Unix(socket).try_connect().ok())
+        .map(Address::Unix)
+        .filter(|socket| socket.try_connect().is_ok())
         .collect();
-    assert_eq!(silent.len(), 1, "there is one control socket");
+    assert_eq!(sockets.len(), 1, "there is one control socket");
+    // One after another, these would take longer than the test waits for a command.
+    let silent: Vec<_> = (0..100).map(|_| sockets[0].connect()).collect();
     web.get("/");
     assert_eq!(project.app("web").starts, 1);
     for client in silent {

@@ -1,5 +1,6 @@
 //! `zso reload` and HUP: all of the edited file or none of it, and no client lost.
 
+use std::fs;
 use std::net::TcpListener;
 
 use nix::sys::signal::Signal;
@@ -28,6 +29,7 @@ fn an_app_keeps_its_instance_unless_what_it_was_started_with_changed() {
     project.start();
     let mut kept = web.connect();
     let (web_pid, api_pid) = (kept.get_and_keep_alive("/").pid(), api.get("/").pid());
+    let socket = fs::read_link(format!("/proc/{web_pid}/fd/3")).unwrap();
 
     let edited = [
         table("web", &web, "idleTimeout = 600\nmaxRequests = 0"),
@@ -40,6 +42,10 @@ fn an_app_keeps_its_instance_unless_what_it_was_started_with_changed() {
     assert_eq!(web.get("/").pid(), web_pid);
     let status = project.wait_for_app("web", |web| web.connections == 2);
     assert_eq!((status.state.as_str(), status.starts), ("running", 1));
+
+    let held = fs::read_dir(format!("/proc/{}/fd", project.supervisor())).unwrap();
+    let mut held = held.flatten().flat_map(|fd| fs::read_link(fd.path()));
+    assert!(held.any(|link| link == socket), "zso has another socket");
 }
 
 #[test]

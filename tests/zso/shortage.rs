@@ -201,6 +201,7 @@ fn a_gigabyte_of_output_with_a_full_disk_and_an_unread_console_holds_up_nothing(
     while !flooded() {
         let goal = megabytes() + 20;
         wait_until("more output", || flooded() || megabytes() > goal);
+        project.zso("sleep api").succeeds();
         api.get("/");
     }
     let grown = processes::peak_memory_kb(supervisor.pid()) - before;
