@@ -16,7 +16,16 @@ struct Clock {
     project: Project,
     web: Address,
     jump: i64,
-    _supervisor: Running,
+    supervisor: Running,
+}
+
+/// libfaketime leaves these if zso is killed, as it is after a failure.
+impl Drop for Clock {
+    fn drop(&mut self) {
+        for name in ["faketime_shm", "sem.faketime_sem"] {
+            let _ = fs::remove_file(format!("/dev/shm/{name}_{}", self.supervisor.pid()));
+        }
+    }
 }
 
 /// Runs `story` on a zso of its own for each jump: an hour and a day, forward and back.
@@ -58,7 +67,7 @@ impl Clock {
             project,
             web,
             jump,
-            _supervisor: supervisor,
+            supervisor,
         }
     }
 
