@@ -152,7 +152,7 @@ impl Fleet {
     }
 
     pub fn update(&mut self, app: usize, presence: Presence, rules: &Arc<Settings>) {
-        let old = self.members.remove(&app);
+        let member = self.members.get_mut(&app);
         // A running app's clients come all the time, and call for no ruling.
         let essence = |presence: Presence| {
             (
@@ -163,23 +163,24 @@ impl Fleet {
                 presence.last_active.is_some(),
             )
         };
-        self.changed |=
-            essence(old.as_ref().map(|old| old.presence).unwrap_or_default()) != essence(presence);
-        if presence != Presence::default() {
-            let obstacle = old
-                .as_ref()
-                .and_then(|old| old.obstacle)
-                .filter(|_| presence.want.is_some());
-            let asked_at = old.and_then(|old| old.asked_at);
-            self.members.insert(
-                app,
-                Member {
-                    presence,
-                    rules: rules.clone(),
-                    obstacle,
-                    asked_at,
-                },
-            );
+        let old = member.as_ref().map(|member| member.presence);
+        self.changed |= essence(old.unwrap_or_default()) != essence(presence);
+        if presence == Presence::default() {
+            self.members.remove(&app);
+        } else if let Some(member) = member {
+            member.presence = presence;
+            member.obstacle.take_if(|_| presence.want.is_none());
+            if !Arc::ptr_eq(&member.rules, rules) {
+                member.rules = rules.clone();
+            }
+        } else {
+            let member = Member {
+                presence,
+                rules: rules.clone(),
+                obstacle: None,
+                asked_at: None,
+            };
+            self.members.insert(app, member);
         }
     }
 
