@@ -1,5 +1,6 @@
 //! The policy's promises, checked in simulated time.
 
+mod audit;
 mod features;
 mod schedules;
 mod site;

@@ -1,20 +1,27 @@
 //! Seeded random schedules of clients, faults, commands and reloads, under which every promise
-//! must hold. `ZSO_SCHEDULES` sets how many are run, and `ZSO_SEED` the first.
+//! must hold. `ZSO_SCHEDULES` sets how many are run, on all cores, and `ZSO_SEED` the first.
 
 use std::num::{NonZeroU32, NonZeroU64};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::site::{Outcome, Request, Server, Site};
 use super::world::{Sabotage, World};
-use super::{ms, secs};
-use crate::config::{Check, Command, Handoff, Health, Hook, Limits, Priority, Ready, Settings};
+use super::{keep_alive, ms, secs};
+use crate::config::{
+    BreakerRules, Check, Command, Handoff, Health, Hook, Limits, Priority, Ready, Settings,
+};
 use crate::policy::{Event, Haste};
-use crate::protocol::{Lane, Order};
+use crate::protocol::{BreakerState, Lane, Order};
 
+const SCHEDULES: u64 = 500;
+/// A run ends at this many failures.
+const REPORTED: usize = 20;
 const STEPS: usize = 60;
 /// How long a queue may stand still. Every timeout is at most 10 s, and a few of them can follow
 /// each other for each app that is served first.
@@ -33,6 +40,16 @@ fn span(dice: &mut Rng) -> Duration {
     ms(dice.u64(..=longest))
 }
 
+fn any_breaker(dice: &mut Rng) -> BreakerRules {
+    BreakerRules {
+        failures: NonZeroU32::MIN.saturating_add(dice.u32(..3)),
+        error_percent: NonZeroU32::new(pick(dice, &[0, 10, 50])),
+        volume: dice.u32(1..8),
+        window: span(dice) + ms(1),
+        cooldown: span(dice) * 4 + ms(1),
+    }
+}
+
 /// New values for the keys that a reload changes under a running instance.
 fn tune(rules: &mut Settings, dice: &mut Rng) {
     let command = || Command::Line("true".into());
@@ -40,10 +57,12 @@ fn tune(rules: &mut Settings, dice: &mut Rng) {
     rules.priority = pick(dice, &[Priority::Low, Priority::Normal, Priority::High]);
     [rules.start_timeout, rules.drain_timeout, rules.stop_timeout] =
         [(); 3].map(|()| Some(secs(dice.u64(5..=10))));
+    rules.breaker = sometimes(dice, 2, any_breaker).unwrap_or_default();
     if rules.handoff == Handoff::Connection {
         return;
     }
     (rules.idle_timeout, rules.freeze_after) = (limit(dice, 2), limit(dice, 4));
+    rules.quiet_timeout = limit(dice, 8);
     rules.max_age = limit(dice, 8).map(|age| age + secs(1));
     rules.max_requests = sometimes(dice, 2, |dice| NonZeroU64::new(dice.u64(1..12))).flatten();
     rules.max_memory = sometimes(dice, 8, |_| NonZeroU64::new(100)).flatten();
@@ -151,7 +170,6 @@ fn step(world: &mut World, dice: &mut Rng) {
                     stop,
                 ],
             );
-            site.hasty |= order == Order::Stop { now: true };
             site.events.push_back(Event::Order(order));
         }
         24 => site.exit(lane, dice.bool()),
@@ -231,15 +249,32 @@ fn breach(seed: u64, sabotage: Option<Sabotage>) -> Result<(), String> {
         }
     }
     world.breach().map_or(Ok(()), Err)?;
-    if retires {
-        Ok(())
-    } else {
-        recovers(&mut world, dice)
+    if !retires {
+        recovers(&mut world, dice)?;
     }
+    rests(&mut world)
+}
+
+/// Once told to sleep, the apps leave no process and no timer.
+fn rests(world: &mut World) -> Result<(), String> {
+    for site in &mut world.sites {
+        site.events.push_back(Event::Order(Order::Sleep));
+    }
+    let is_at_rest =
+        |world: &World| world.deadline().is_none() && !world.sites.iter().any(Site::is_awake);
+    world.run_until(LONGEST_WAIT, is_at_rest);
+    world.breach().map_or(Ok(()), Err)?;
+    if is_at_rest(world) {
+        return Ok(());
+    }
+    let apps: Vec<_> = world.sites.iter().map(|site| &site.app).collect();
+    Err(format!(
+        "a timer or a process outlasted the order to sleep: {apps:#?}"
+    ))
 }
 
 /// Once the apps are repaired and the machine has room, each serves again with no command but
-/// the one that puts it back in service.
+/// the one that puts it back in service, and its breaker closes.
 fn recovers(world: &mut World, dice: &mut Rng) -> Result<(), String> {
     world.fleet.limits = Limits::default();
     world.fleet.review();
@@ -250,9 +285,12 @@ fn recovers(world: &mut World, dice: &mut Rng) -> Result<(), String> {
             .iter_mut()
             .flatten()
             .for_each(|process| process.server.never_accepts = false);
-        Lane::BOTH
-            .into_iter()
-            .for_each(|lane| site.exit(lane, false));
+        // Under `connection` each client gets the program as it is then.
+        if site.rules.handoff != Handoff::Connection {
+            Lane::BOTH
+                .into_iter()
+                .for_each(|lane| site.exit(lane, false));
+        }
         site.events.push_back(Event::Order(Order::Start));
     }
     world.run_until(secs(61), |world| {
@@ -262,9 +300,15 @@ fn recovers(world: &mut World, dice: &mut Rng) -> Result<(), String> {
             .all(|site| site.app.weight(world.now, &site.rules).is_some())
     });
     for app in 0..world.sites.len() {
-        let client = world.connect_to(app, Request::default());
-        world.run_until(secs(60), |world| world.sites[app].outcome(client).is_some());
-        if !matches!(world.sites[app].outcome(client), Some(Outcome::Served(..))) {
+        // The first is the breaker's trial, and the second must not have to wait for its end.
+        let is_back = [keep_alive(), Request::default()]
+            .into_iter()
+            .all(|request| {
+                let client = world.connect_to(app, request);
+                world.run_until(secs(60), |world| world.sites[app].outcome(client).is_some());
+                matches!(world.sites[app].outcome(client), Some(Outcome::Served(..)))
+            });
+        if !is_back || world.sites[app].app.breaker() != BreakerState::Closed {
             world.breach();
             return Err(format!(
                 "app {app}: service did not return: {:#?}",
@@ -283,14 +327,31 @@ fn setting(name: &str, default: u64) -> u64 {
 fn every_schedule_keeps_every_promise() {
     let first = setting("ZSO_SEED", 0);
     let run = |seed| {
-        panic::catch_unwind(AssertUnwindSafe(|| breach(seed, None)))
-            .unwrap_or(Err("a panic".to_owned()))
+        panic::catch_unwind(AssertUnwindSafe(|| breach(seed, None))).unwrap_or_else(|panic| {
+            Err(panic.downcast().map_or("a panic".to_owned(), |text| *text))
+        })
     };
-    let seeds = first..first + setting("ZSO_SCHEDULES", 300);
-    let failures: Vec<_> = seeds
-        .filter_map(|seed| Some((seed, run(seed).err()?)))
-        .take(20)
-        .collect();
+    let (next, end) = (
+        AtomicU64::new(first),
+        first + setting("ZSO_SCHEDULES", SCHEDULES),
+    );
+    let failures = Mutex::new(Vec::new());
+    let work = || {
+        let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        for seed in seeds.take_while(|&seed| seed < end) {
+            if let Err(breach) = run(seed) {
+                let mut failures = failures.lock().unwrap();
+                failures.push((seed, breach));
+                if failures.len() >= REPORTED {
+                    next.fetch_max(end, Ordering::Relaxed);
+                }
+            }
+        }
+    };
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+    let mut failures = failures.into_inner().unwrap();
+    failures.sort();
     let summary = failures.iter().map(|(seed, breach)| {
         format!(
             "ZSO_SEED={seed}: {}\n",

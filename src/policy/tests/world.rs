@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::audit::Audit;
 use super::site::{Request, Server, Site};
 use crate::config::{Limits, SelfPreservation, Settings};
 use crate::policy::{Action, Depth, Event, Fleet, Machine, Ruling, Verdict};
-use crate::protocol::Connection;
+use crate::protocol::{Connection, Sight};
 
 /// More turns than this at one instant is a policy that spins.
 const SPIN: usize = 10_000;
@@ -28,8 +29,20 @@ pub enum Sabotage {
     DeafToChecks,
 }
 
+/// When an app next needs attention. Most turns are looks that change nothing, and these spare
+/// the other apps and the model from being gone through at each.
+#[derive(Clone, Copy, Default)]
+struct Alarms {
+    /// The policy's deadline, as it was after its last event.
+    timer: Option<Instant>,
+    /// The model does nothing by itself before this time.
+    change: Option<Instant>,
+}
+
 pub struct World {
     pub sites: Vec<Site>,
+    alarms: Vec<Alarms>,
+    audit: Audit,
     pub fleet: Fleet,
     pub machine: Machine,
     pub rulings: Vec<Ruling>,
@@ -69,6 +82,8 @@ impl World {
 
     pub fn of(sites: Vec<Site>, limits: Limits) -> World {
         World {
+            alarms: vec![Alarms::default(); sites.len()],
+            audit: Audit::new(sites.len()),
             sites,
             fleet: Fleet::new(limits, SelfPreservation::default()),
             machine: Machine {
@@ -85,16 +100,7 @@ impl World {
 
     /// The first promise that has been broken since the last call.
     pub fn breach(&mut self) -> Option<String> {
-        let breaches = self
-            .sites
-            .iter_mut()
-            .enumerate()
-            .flat_map(|(app, site)| site.breaches.drain(..).map(move |breach| (app, breach)));
-        breaches
-            .map(|(app, breach)| format!("app {app}: {breach}"))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .next()
+        self.audit.breach.take()
     }
 
     pub fn connect(&mut self, request: Request) -> usize {
@@ -126,16 +132,13 @@ impl World {
         rules
     }
 
-    fn deadline_of(&self, app: usize) -> Option<Instant> {
-        self.sites[app].app.deadline(self.now, &self.rules(app))
-    }
-
     /// When the supervisor's loop would wake by itself.
     pub fn deadline(&self) -> Option<Instant> {
         let tick = (self.sabotage == Some(Sabotage::AlwaysAwake))
             .then(|| self.now + Duration::from_secs(3600));
-        (0..self.sites.len())
-            .filter_map(|app| self.deadline_of(app))
+        self.alarms
+            .iter()
+            .filter_map(|alarms| alarms.timer)
             .chain(self.fleet.deadline())
             .chain(tick)
             .min()
@@ -144,17 +147,19 @@ impl World {
     /// Lets time pass, from one thing that happens to the next.
     pub fn run(&mut self, span: Duration) {
         let end = self.now + span;
+        // The test may have done anything to the model.
+        (0..self.sites.len()).for_each(|app| self.step(app));
         loop {
             self.settle();
-            self.check();
+            let deadline = self.deadline();
+            if deadline.is_some() {
+                self.audit.judge_timer(&self.sites);
+            }
             if self.now == end {
                 return;
             }
-            let changes = self
-                .sites
-                .iter()
-                .filter_map(|site| site.next_change(self.now));
-            self.jump_to(changes.chain(self.deadline()).fold(end, Instant::min));
+            let changes = self.alarms.iter().filter_map(|alarms| alarms.change);
+            self.jump_to(changes.chain(deadline).fold(end, Instant::min));
         }
     }
 
@@ -168,29 +173,38 @@ impl World {
 
     /// Moves the clock while nothing runs, and fires the timers that have passed.
     pub fn jump_to(&mut self, time: Instant) {
-        for app in 0..self.sites.len() {
-            let is_due = self
-                .deadline_of(app)
-                .is_some_and(|deadline| deadline <= time);
-            self.sites[app]
-                .events
-                .extend(is_due.then_some(Event::Nudge));
-        }
         self.now = time;
+        for (site, alarms) in self.sites.iter_mut().zip(&mut self.alarms) {
+            if alarms.timer.take_if(|at| *at <= time).is_some() {
+                site.events.push_back(Event::Nudge);
+            }
+        }
+    }
+
+    fn step(&mut self, app: usize) {
+        let site = &mut self.sites[app];
+        site.step(self.now);
+        self.alarms[app].change = site.next_change(self.now);
+        for lane in site.losses.drain(..) {
+            self.audit.judge_loss(app, lane);
+        }
     }
 
     fn settle(&mut self) {
+        let now = self.now;
+        let is_due = |time: Option<Instant>| time.is_some_and(|at| at <= now);
         for _ in 0..SPIN {
-            let now = self.now;
-            self.sites.iter_mut().for_each(|site| site.step(now));
+            for app in 0..self.sites.len() {
+                if is_due(self.alarms[app].change) {
+                    self.step(app);
+                }
+            }
             if let Some(app) = self.sites.iter().position(|site| !site.events.is_empty()) {
                 self.turn(app);
             } else if self.fleet.is_due(now) {
                 self.arbitrate();
-            } else if let Some(app) =
-                (0..self.sites.len()).find(|&app| self.deadline_of(app).is_some_and(|at| at <= now))
-            {
-                self.sites[app].events.push_back(Event::Nudge);
+            } else if self.alarms.iter().any(|alarms| is_due(alarms.timer)) {
+                self.jump_to(now);
             } else {
                 return;
             }
@@ -204,59 +218,61 @@ impl World {
     /// Feeds an app all its news, and then the look that it asks for.
     fn turn(&mut self, app: usize) {
         let (now, rules, mut look) = (self.now, self.rules(app), None);
-        let site = &mut self.sites[app];
         for _ in 0..SPIN {
-            let event = match (site.events.pop_front(), look.take()) {
-                (Some(event), wanted) => {
-                    look = wanted;
-                    event
-                }
-                (None, Some(depth)) => {
-                    let mut sight = site.look(depth != Depth::Queues, now);
-                    for held in sight.connections.iter_mut().flat_map(|held| &mut held.0) {
-                        if depth == Depth::AnyConnection
-                            && held.first().is_some_and(Connection::is_open)
-                        {
-                            held.truncate(1);
-                        }
-                    }
-                    if self.sabotage == Some(Sabotage::BlindToConnections) {
-                        sight
-                            .connections
-                            .iter_mut()
-                            .flat_map(|held| &mut held.0)
-                            .for_each(Vec::clear);
-                    }
-                    if self.dice.u32(..100) < self.races {
-                        site.connect(
-                            Request {
-                                work: Duration::from_millis(50),
-                                ..Request::default()
-                            },
-                            self.dice.u32(..1000),
-                            now,
-                        );
-                        site.step(now);
-                    }
-                    Event::Seen(sight)
-                }
-                (None, None) => return self.fleet.update(app, site.app.presence(&rules), &rules),
+            let news = self.sites[app].events.pop_front();
+            let Some(event) = news.or_else(|| Some(Event::Seen(self.look(app, look.take()?))))
+            else {
+                let policy = &self.sites[app].app;
+                self.alarms[app].timer = policy.deadline(now, &rules);
+                return self.fleet.update(app, policy.presence(&rules), &rules);
             };
-            for action in site.app.handle(event, now, &rules) {
+            self.audit.hear(app, &event);
+            for action in self.sites[app].app.handle(event, now, &rules) {
                 match (action, self.sabotage) {
                     (Action::Look(depth), _) => look = look.max(Some(depth)),
                     (Action::Steer(..), Some(Sabotage::NoSteering))
                     | (Action::Refuse { .. }, Some(Sabotage::NoFallback))
                     | (Action::CheckHealth(_), Some(Sabotage::DeafToChecks)) => {}
                     (Action::Suspend(lane), Some(Sabotage::NoSuspension)) => {
-                        site.act(Action::Signal(lane), now)
+                        self.act(app, Action::Signal(lane))
                     }
-                    (action, _) => site.act(action, now),
+                    (action, _) => self.act(app, action),
                 }
             }
-            site.observe(now);
+            self.audit.note_drains(app, &self.sites[app], now);
         }
-        panic!("the policy spins: {:#?}", site.app);
+        panic!("the policy spins: {:#?}", self.sites[app].app);
+    }
+
+    fn look(&mut self, app: usize, depth: Depth) -> Sight {
+        let mut sight = self.sites[app].look(depth != Depth::Queues, self.now);
+        for held in sight.connections.iter_mut().flat_map(|held| &mut held.0) {
+            if self.sabotage == Some(Sabotage::BlindToConnections) {
+                held.clear();
+            } else if depth == Depth::AnyConnection && held.first().is_some_and(Connection::is_open)
+            {
+                held.truncate(1);
+            }
+        }
+        if self.dice.u32(..100) < self.races {
+            let request = Request {
+                work: Duration::from_millis(50),
+                ..Request::default()
+            };
+            self.sites[app].connect(request, self.dice.u32(..1000), self.now);
+            self.step(app);
+        }
+        sight
+    }
+
+    fn act(&mut self, app: usize, action: Action) {
+        self.audit.judge(&self.sites, app, action, self.now);
+        let site = &mut self.sites[app];
+        site.act(action, self.now);
+        for lane in site.losses.drain(..) {
+            self.audit.judge_loss(app, lane);
+        }
+        self.alarms[app].change = Some(self.now);
     }
 
     fn arbitrate(&mut self) {
@@ -273,26 +289,6 @@ impl World {
                 Ruling::Wait(..) | Ruling::Hold { .. } | Ruling::Release { .. } => continue,
             };
             self.sites[app].events.push_back(Event::Verdict(verdict));
-        }
-    }
-
-    /// The promises that are about more than one app.
-    fn check(&mut self) {
-        let holders = self
-            .sites
-            .iter()
-            .filter(|site| site.is_awake() && site.rules.exclusive.is_some())
-            .count();
-        if holders > 1 {
-            self.breaches
-                .push("two apps of one exclusive name ran at once".to_owned());
-        }
-        let is_asleep = |site: &Site| {
-            !site.rules.keep_awake && site.app.presence(&site.rules) == Default::default()
-        };
-        if self.sites.iter().all(is_asleep) && self.deadline().is_some() {
-            self.breaches
-                .push("a timer was set while every app slept".to_owned());
         }
     }
 }

@@ -1,22 +1,25 @@
-//! A model of one app's sockets and server, which carries out the policy's actions and checks
-//! each against the promises.
+//! A model of one app's sockets, clients and server: what they do by themselves, and what a
+//! look at them shows. `act` has what zso does to them.
+
+mod act;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::config::{Handoff, Hook, Settings};
-use crate::policy::{self, Action, App, Event, Failure, Gate, News, Notice};
+use crate::policy::{self, App, Event, Gate, News, Notice};
 use crate::protocol::{AppState, Connection, Lane, PerLane, Queue, Share, Sight, Stage};
 
 /// The server listens on the first address and ignores the second.
 const ADDRESSES: usize = 2;
-const JOB: Duration = Duration::from_millis(30);
+const WENT_WELL: Event = Event::Served(policy::Outcome::Good(1));
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Server {
     pub boot: Duration,
-    /// It exits when it has booted, with success or not.
+    /// It exits when it has booted, with success or not. Under `connection`, no success means
+    /// that no client's process can be run.
     pub exits_at_boot: Option<bool>,
     pub never_accepts: bool,
     pub ignores_signal: bool,
@@ -61,10 +64,8 @@ pub struct Process {
     booted: Instant,
     suspended: bool,
     frozen: bool,
-    /// When it acts on the signal, and whether it may then lose clients.
-    dies: Option<(Instant, bool)>,
-    draining_since: Option<Instant>,
-    failed: bool,
+    /// When it acts on the signal.
+    dies: Option<Instant>,
     gate: Gate,
     busy_until: Instant,
     accepted: usize,
@@ -88,10 +89,8 @@ pub struct Site {
     pub hooks: Vec<Hook>,
     pub clients: Vec<Client>,
     pub processes: PerLane<Option<Process>>,
-    /// A user has asked for a stop with no drain.
-    pub hasty: bool,
-    /// The promises that have been broken.
-    pub breaches: Vec<String>,
+    /// The lanes whose process has died of zso's signal or KILL while it owed an answer.
+    pub losses: Vec<Lane>,
     /// What the policy has yet to hear.
     pub events: VecDeque<Event>,
     front: Lane,
@@ -105,7 +104,7 @@ pub struct Site {
 
 impl Site {
     pub fn new(rules: Settings, server: Server) -> Site {
-        let (app, notices, hooks, clients, processes, breaches, sockets, handshakes, jobs) =
+        let (app, notices, hooks, clients, processes, losses, sockets, handshakes, jobs) =
             Default::default();
         Site {
             app,
@@ -116,8 +115,7 @@ impl Site {
             hooks,
             clients,
             processes,
-            hasty: false,
-            breaches,
+            losses,
             events: [Event::Nudge].into(),
             front: Lane::A,
             share: Share::NONE,
@@ -138,6 +136,23 @@ impl Site {
 
     pub fn is_awake(&self) -> bool {
         self.processes.0.iter().any(Option::is_some)
+    }
+
+    /// Whether a new client may come to this lane.
+    pub fn is_reached(&self, lane: Lane) -> bool {
+        let none = if lane == self.front {
+            Share::ALL
+        } else {
+            Share::NONE
+        };
+        !self.sealed && self.share != none
+    }
+
+    pub fn owes_answer(&self, lane: Lane, now: Instant) -> bool {
+        let mut held = self.processes[lane]
+            .iter()
+            .flat_map(|process| &process.held);
+        held.any(|&(_, answered)| now < answered)
     }
 
     /// `dice` is from 0 to 999.
@@ -187,7 +202,7 @@ impl Site {
                 .iter()
                 .flat_map(closes)
                 .chain([process.booted])
-                .chain(process.dies.map(|(at, _)| at));
+                .chain(process.dies);
             times.filter(|&at| at > now).min()
         };
         let processes = self.processes.0.iter().flatten().filter_map(of_process);
@@ -238,6 +253,7 @@ impl Site {
             return self.exit(lane, clean);
         }
         let zso_accepts = self.rules.handoff.zso_accepts();
+        let forks = self.rules.handoff == Handoff::Connection;
         for socket in self
             .sockets
             .iter_mut()
@@ -252,12 +268,25 @@ impl Site {
             {
                 socket.moved = true;
                 let Some(client) = entry else { continue };
-                let request = self.clients[client].request;
+                if process.gate == Gate::One {
+                    process.gate = Gate::Closed;
+                }
+                let Client {
+                    request,
+                    came,
+                    outcome,
+                } = &mut self.clients[client];
+                if forks && self.server.exits_at_boot == Some(false) {
+                    *outcome = Some(Outcome::Fallback(now - *came));
+                    self.events
+                        .push_back(Event::Served(policy::Outcome::Crashed));
+                    continue;
+                }
                 process.accepted += 1;
                 process.busy_until = process.busy_until.max(now + request.job);
                 process.held.push((client, now + request.work));
                 self.events
-                    .extend(zso_accepts.then_some(Event::Served(policy::Outcome::Good(1))));
+                    .extend((zso_accepts && !forks).then_some(WENT_WELL));
             }
         }
         let had_any = !process.held.is_empty();
@@ -268,19 +297,25 @@ impl Site {
                     .outcome
                     .get_or_insert(Outcome::Served(process.number, now - client.came));
             }
-            now < answered + client.request.keep_alive
-        });
-        let is_spent = server.quota == Some(process.accepted)
-            || had_any && self.rules.handoff == Handoff::Connection;
-        if let Some((_, may_lose)) = process.dies.filter(|&(at, _)| now >= at) {
-            if !may_lose && process.held.iter().any(|&(_, answered)| now < answered) {
-                self.breaches
-                    .push("a client was accepted after the stop signal, and lost".to_owned());
+            let is_open = now < answered + client.request.keep_alive;
+            if forks && !is_open {
+                self.events.push_back(WENT_WELL);
             }
-            self.exit(lane, true);
+            is_open
+        });
+        let is_spent = server.quota == Some(process.accepted) || had_any && forks;
+        if process.dies.is_some_and(|at| now >= at) {
+            self.put_down(lane, true, now);
         } else if is_spent && process.held.is_empty() {
             self.exit(lane, true);
         }
+    }
+
+    /// An exit that zso has brought about.
+    fn put_down(&mut self, lane: Lane, clean: bool, now: Instant) {
+        self.losses
+            .extend(self.owes_answer(lane, now).then_some(lane));
+        self.exit(lane, clean);
     }
 
     pub fn exit(&mut self, lane: Lane, clean: bool) {
@@ -338,178 +373,6 @@ impl Site {
         Sight {
             queues,
             connections: with_connections.then(|| PerLane(self.processes.0.each_ref().map(held))),
-        }
-    }
-
-    /// Notes since when each instance has been draining.
-    pub fn observe(&mut self, now: Instant) {
-        for lane in Lane::BOTH {
-            let is_draining = self
-                .app
-                .instance(lane)
-                .is_some_and(|(state, _)| state == AppState::Draining);
-            if let Some(process) = &mut self.processes[lane] {
-                process.draining_since = is_draining.then(|| process.draining_since.unwrap_or(now));
-            }
-        }
-    }
-
-    pub fn act(&mut self, action: Action, now: Instant) {
-        match action {
-            Action::Look(_) | Action::Remind(_) => {}
-            Action::Steer(lane, share) => (self.front, self.share) = (lane, share),
-            Action::Seal => self.sealed = true,
-            Action::Start(lane) => self.start(lane, now),
-            Action::Refuse { lane, address } => {
-                for index in address.map_or(0..ADDRESSES, |index| index..index + 1) {
-                    for client in self.sockets[index][lane].queue.drain(..).flatten() {
-                        self.clients[client].outcome =
-                            Some(Outcome::Fallback(now - self.clients[client].came));
-                    }
-                }
-            }
-            Action::Relay(lane) => {
-                let stragglers: Vec<_> = self
-                    .sockets
-                    .iter_mut()
-                    .flat_map(|lanes| lanes[lane].queue.drain(..))
-                    .flatten()
-                    .collect();
-                stragglers
-                    .into_iter()
-                    .for_each(|client| self.enqueue(!lane, client));
-            }
-            Action::Hook(lane, hook, _) => {
-                self.hooks.push(hook);
-                match hook {
-                    Hook::Draining => self.answer(lane, now + JOB, News::Announced),
-                    Hook::Stopped => self.jobs.push((now + JOB, None, Event::Cleaned)),
-                    Hook::Starting | Hook::Ready | Hook::Failing => {}
-                }
-            }
-            Action::Tell(lane, notice) => {
-                if let (Notice::Failed(failure), Some(process)) =
-                    (notice, &mut self.processes[lane])
-                {
-                    process.failed = true;
-                    if failure == Failure::Evicted && !process.server.fails_checks {
-                        self.breaches
-                            .push("a healthy instance was evicted".to_owned());
-                    }
-                }
-                self.notices.push(notice);
-            }
-            Action::Kill(lane) => self.exit(lane, false),
-            Action::Probe(lane)
-            | Action::Admit(lane, _)
-            | Action::Suspend(lane)
-            | Action::Freeze(lane)
-            | Action::Resume(lane)
-            | Action::Signal(lane)
-            | Action::AskBusy(lane)
-            | Action::CheckHealth(lane) => self.act_on_process(action, lane, now),
-        }
-    }
-
-    fn answer(&mut self, lane: Lane, at: Instant, news: News) {
-        self.jobs.extend(
-            self.processes[lane]
-                .as_ref()
-                .map(|process| (at, Some(process.number), Event::On(lane, news))),
-        );
-    }
-
-    fn start(&mut self, lane: Lane, now: Instant) {
-        let may_overlap = self.rules.overlap || self.rules.handoff == Handoff::Connection;
-        if self.processes[lane].is_some() || self.is_awake() && !may_overlap {
-            self.breaches.push("two instances ran at once".to_owned());
-        }
-        self.starts += 1;
-        let server = if self.rules.handoff == Handoff::Connection {
-            Server::default()
-        } else {
-            self.server
-        };
-        self.processes[lane] = Some(Process {
-            number: self.starts,
-            server,
-            booted: now + server.boot,
-            suspended: false,
-            frozen: false,
-            dies: None,
-            draining_since: None,
-            failed: false,
-            gate: Gate::Closed,
-            busy_until: now,
-            accepted: 0,
-            held: Vec::new(),
-        });
-        let clients = self
-            .sockets
-            .iter()
-            .flat_map(|lanes| &lanes[lane].queue)
-            .flatten()
-            .count() as u32;
-        self.events
-            .retain(|event| !matches!(event, Event::On(_, News::Arrived { .. })));
-        self.events
-            .push_back(Event::On(lane, News::Arrived { clients }));
-        self.answer(
-            lane,
-            now + server.boot + JOB,
-            News::Weighed {
-                bytes: server.memory,
-            },
-        );
-    }
-
-    fn act_on_process(&mut self, action: Action, lane: Lane, now: Instant) {
-        let Some(process) = &mut self.processes[lane] else {
-            return;
-        };
-        let server = process.server;
-        match action {
-            Action::Probe(_) if self.rules.ready.is_some() || self.rules.handoff.zso_accepts() => {
-                if now >= process.booted && !server.never_accepts {
-                    self.answer(lane, now, News::Ready);
-                }
-            }
-            Action::Probe(_) => {
-                let queues = self.sockets.iter_mut().map(|lanes| &mut lanes[lane].queue);
-                queues
-                    .filter(|queue| queue.is_empty())
-                    .for_each(|queue| queue.push_back(None));
-            }
-            Action::Admit(_, gate) => process.gate = gate,
-            Action::Suspend(_) => {
-                let all = std::mem::replace(&mut process.suspended, true);
-                self.events
-                    .push_back(Event::On(lane, News::Suspended { all }));
-            }
-            Action::Freeze(_) => (process.suspended, process.frozen) = (true, true),
-            Action::Resume(_) => (process.suspended, process.frozen) = (false, false),
-            Action::Signal(_) => {
-                let deadline = process
-                    .draining_since
-                    .zip(self.rules.drain_timeout)
-                    .map(|(since, timeout)| since + timeout);
-                let may_cut = self.hasty || deadline.is_some_and(|deadline| now >= deadline);
-                if !may_cut && process.held.iter().any(|&(_, answered)| now < answered) {
-                    self.breaches
-                        .push("the stop signal came while a connection was unanswered".to_owned());
-                }
-                process.suspended = false;
-                process.dies = (!server.ignores_signal)
-                    .then_some((now + server.dying, may_cut || process.failed));
-            }
-            Action::AskBusy(_) => {
-                let busy = now < process.busy_until;
-                self.answer(lane, now + JOB, News::Busy(busy));
-            }
-            Action::CheckHealth(_) => {
-                self.answer(lane, now + JOB, News::Healthy(!server.fails_checks))
-            }
-            other => unreachable!("{other:?} is not for a process"),
         }
     }
 }

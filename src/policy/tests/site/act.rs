@@ -1,0 +1,145 @@
+//! Carries the policy's actions out on the model.
+
+use std::time::{Duration, Instant};
+
+use super::{ADDRESSES, Outcome, Process, Server, Site};
+use crate::config::{Handoff, Hook};
+use crate::policy::{Action, Event, Gate, News};
+use crate::protocol::Lane;
+
+/// How long a hook or a check takes.
+const JOB: Duration = Duration::from_millis(30);
+
+impl Site {
+    pub fn act(&mut self, action: Action, now: Instant) {
+        match action {
+            Action::Look(_) | Action::Remind(_) => {}
+            Action::Steer(lane, share) => (self.front, self.share) = (lane, share),
+            Action::Seal => self.sealed = true,
+            Action::Start(lane) => self.start(lane, now),
+            Action::Refuse { lane, address } => {
+                for index in address.map_or(0..ADDRESSES, |index| index..index + 1) {
+                    for client in self.sockets[index][lane].queue.drain(..).flatten() {
+                        self.clients[client].outcome =
+                            Some(Outcome::Fallback(now - self.clients[client].came));
+                    }
+                }
+            }
+            Action::Relay(lane) => {
+                let stragglers: Vec<_> = self
+                    .sockets
+                    .iter_mut()
+                    .flat_map(|lanes| lanes[lane].queue.drain(..))
+                    .flatten()
+                    .collect();
+                stragglers
+                    .into_iter()
+                    .for_each(|client| self.enqueue(!lane, client));
+            }
+            Action::Hook(lane, hook, _) => {
+                self.hooks.push(hook);
+                match hook {
+                    Hook::Draining => self.answer(lane, now + JOB, News::Announced),
+                    Hook::Stopped => self.jobs.push((now + JOB, None, Event::Cleaned)),
+                    Hook::Starting | Hook::Ready | Hook::Failing => {}
+                }
+            }
+            Action::Tell(_, notice) => self.notices.push(notice),
+            Action::Kill(lane) => self.put_down(lane, false, now),
+            Action::Probe(lane)
+            | Action::Admit(lane, _)
+            | Action::Suspend(lane)
+            | Action::Freeze(lane)
+            | Action::Resume(lane)
+            | Action::Signal(lane)
+            | Action::AskBusy(lane)
+            | Action::CheckHealth(lane) => self.act_on_process(action, lane, now),
+        }
+    }
+
+    fn answer(&mut self, lane: Lane, at: Instant, news: News) {
+        self.jobs.extend(
+            self.processes[lane]
+                .as_ref()
+                .map(|process| (at, Some(process.number), Event::On(lane, news))),
+        );
+    }
+
+    fn start(&mut self, lane: Lane, now: Instant) {
+        self.starts += 1;
+        let server = if self.rules.handoff == Handoff::Connection {
+            Server::default()
+        } else {
+            self.server
+        };
+        self.processes[lane] = Some(Process {
+            number: self.starts,
+            server,
+            booted: now + server.boot,
+            suspended: false,
+            frozen: false,
+            dies: None,
+            gate: Gate::Closed,
+            busy_until: now,
+            accepted: 0,
+            held: Vec::new(),
+        });
+        let clients = self
+            .sockets
+            .iter()
+            .flat_map(|lanes| &lanes[lane].queue)
+            .flatten()
+            .count() as u32;
+        self.events
+            .retain(|event| !matches!(event, Event::On(_, News::Arrived { .. })));
+        self.events
+            .push_back(Event::On(lane, News::Arrived { clients }));
+        self.answer(
+            lane,
+            now + server.boot + JOB,
+            News::Weighed {
+                bytes: server.memory,
+            },
+        );
+    }
+
+    fn act_on_process(&mut self, action: Action, lane: Lane, now: Instant) {
+        let Some(process) = &mut self.processes[lane] else {
+            return;
+        };
+        let server = process.server;
+        match action {
+            Action::Probe(_) if self.rules.ready.is_some() || self.rules.handoff.zso_accepts() => {
+                if now >= process.booted && !server.never_accepts {
+                    self.answer(lane, now, News::Ready);
+                }
+            }
+            Action::Probe(_) => {
+                let queues = self.sockets.iter_mut().map(|lanes| &mut lanes[lane].queue);
+                queues
+                    .filter(|queue| queue.is_empty())
+                    .for_each(|queue| queue.push_back(None));
+            }
+            Action::Admit(_, gate) => process.gate = gate,
+            Action::Suspend(_) => {
+                let all = std::mem::replace(&mut process.suspended, true);
+                self.events
+                    .push_back(Event::On(lane, News::Suspended { all }));
+            }
+            Action::Freeze(_) => (process.suspended, process.frozen) = (true, true),
+            Action::Resume(_) => (process.suspended, process.frozen) = (false, false),
+            Action::Signal(_) => {
+                process.suspended = false;
+                process.dies = (!server.ignores_signal).then_some(now + server.dying);
+            }
+            Action::AskBusy(_) => {
+                let busy = now < process.busy_until;
+                self.answer(lane, now + JOB, News::Busy(busy));
+            }
+            Action::CheckHealth(_) => {
+                self.answer(lane, now + JOB, News::Healthy(!server.fails_checks))
+            }
+            other => unreachable!("{other:?} is not for a process"),
+        }
+    }
+}
