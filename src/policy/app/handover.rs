@@ -80,14 +80,14 @@ impl Facts {
 
         // An instance that was held back, or whose predecessor has gone, takes over when ready.
         let front = turn.front();
-        let is_vacant = self.instances[front]
-            .as_ref()
-            .is_none_or(|instance| instance.is_leaving());
-        if is_vacant
-            && self.instances[!front]
-                .as_ref()
-                .is_some_and(|back| back.is_ready() && !back.is_leaving())
-        {
+        let gives_way = match [front, !front].map(|lane| self.instances[lane].as_deref()) {
+            [front, Some(back)] => {
+                front.is_none_or(Instance::is_leaving) && back.is_ready() && !back.is_leaving()
+            }
+            // One that could not wait for the back lane loses its clients as soon as that is free.
+            [front, None] => front.is_some_and(Instance::is_leaving),
+        };
+        if gives_way {
             turn.steer(!front, Share::NONE);
         }
 

@@ -75,7 +75,8 @@ impl Instance {
         {
             self.recycle_now(moment, turn);
             // The drain begins at once, and not after a look, or a fast app would overshoot.
-            if self.doom.is_some() && !turn.rules.overlap && turn.front() == self.lane {
+            let can_steer_away = turn.front() == self.lane && !turn.closed[!self.lane];
+            if self.doom.is_some() && !turn.rules.overlap && can_steer_away {
                 self.leave(turn);
             }
         }

@@ -89,7 +89,9 @@ impl Instance {
     }
 
     pub(super) fn see_starting(&mut self, turn: &mut Turn<'_>) {
-        if is_told(turn.rules) || turn.now >= self.began + PROBE_ALL_AFTER {
+        let is_due = is_told(turn.rules) || turn.now >= self.began + PROBE_ALL_AFTER;
+        // One that has failed never counts as ready, so each answer would lead to the next probe.
+        if is_due && self.failure.is_none() {
             turn.act(Action::Probe(self.lane));
         }
     }

@@ -1,13 +1,14 @@
 //! Overlap, freezing, `busy`, health and limits, in simulated time.
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::site::{Outcome, Request, Server, Site};
 use super::world::World;
-use super::{idle_after, keep_alive, ms, request, running, secs, served, server};
+use super::{idle_after, keep_alive, ms, recycled_after, request, running, secs, served, server};
 use crate::config::{Check, Command, Health, Hook, Limits, Priority, Ready, Settings};
-use crate::policy::{Event, Ruling};
+use crate::policy::{Event, Failure, Notice, Ruling};
 use crate::protocol::{AppState, Lane, Order, StopReason};
 
 fn command() -> Command {
@@ -84,6 +85,58 @@ fn with_overlap_a_long_connection_gets_the_whole_drain_timeout() {
     assert_eq!(world.app.instance(Lane::A), None);
 }
 
+/// The first instance drains for 10 s on one lane, and this one serves on the other.
+fn overlapped(server: Server) -> World {
+    let mut world = running(overlapping(), super::server());
+    world.connect(request(secs(10)));
+    world.server = server;
+    world.feed(Event::Order(Order::Restart));
+    world.run(secs(1));
+    assert!(matches!(
+        world.app.instance(Lane::A),
+        Some((AppState::Draining, _))
+    ));
+    world
+}
+
+#[test]
+fn a_recycle_waits_for_the_other_lane_when_a_reload_has_ended_overlap() {
+    let mut world = overlapped(Server {
+        dying: secs(1),
+        ..server()
+    });
+    world.rules = Arc::new(recycled_after(20));
+    world.feed(Event::Nudge);
+    for _ in 0..1500 {
+        world.connect(request(ms(1)));
+        world.run(ms(10));
+    }
+    world.run(secs(60));
+    assert!(world.starts > 2);
+    assert!(
+        world
+            .clients
+            .iter()
+            .all(|client| matches!(client.outcome, Some(Outcome::Served(..))))
+    );
+}
+
+#[test]
+fn of_two_instances_that_leave_the_last_gets_no_new_clients() {
+    let mut world = overlapped(Server {
+        ignores_signal: true,
+        ..server()
+    });
+    world.feed(Event::Order(Order::Stop { now: true }));
+    world.run(secs(1));
+    assert!(world.is_awake());
+    let client = world.connect(request(secs(3600)));
+    assert_eq!(
+        world.outcome(client),
+        Some(Outcome::Fallback(Duration::ZERO))
+    );
+}
+
 #[test]
 fn clients_are_held_back_until_the_sign_of_readiness() {
     let mut world = World::new(
@@ -99,6 +152,33 @@ fn clients_are_held_back_until_the_sign_of_readiness() {
     let client = world.connect(request(Duration::ZERO));
     world.run(secs(21));
     assert!(served(&world, client).1 >= secs(20));
+}
+
+#[test]
+fn an_instance_whose_start_has_failed_is_not_probed_while_it_drains() {
+    let rules = Settings {
+        ready: Some(Ready::Notify),
+        ..Settings::default()
+    };
+    let mut world = running(rules, server());
+    // Both handshakes end on the lane of the next instance, which takes only the first.
+    let slow = world.connect(Request {
+        latency: secs(10),
+        ..request(secs(20))
+    });
+    world.connect(Request {
+        address: 1,
+        latency: secs(70),
+        ..request(ms(1))
+    });
+    world.feed(Event::Order(Order::Restart));
+    while world.starts < 2 {
+        world.run(ms(1));
+    }
+    world.jump_to(world.now + secs(61));
+    world.run(secs(30));
+    assert!(world.notices.contains(&Notice::Failed(Failure::NeverReady)));
+    assert_eq!(served(&world, slow).0, 2);
 }
 
 #[test]
