@@ -149,6 +149,9 @@ struct Apps {
 
 impl Cli {
     pub fn execute(self) -> Result {
+        if let Command::Start(_) | Command::Run(_) = self.command {
+            crate::sys::heap::tune();
+        }
         let file = self.config.as_deref();
         match self.command {
             Command::Start(arguments) => start::execute(file, arguments),

@@ -3,20 +3,25 @@
 //! Thousands of these stay in memory while their apps sleep, so they are small and
 //! apps with equal settings share one `Settings`.
 
-use std::collections::HashMap;
+use std::fmt;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
-use std::{fmt, thread};
+
+use ecow::EcoString;
+use smallvec::SmallVec;
 
 use super::Settings;
 
+/// An app's name. Most are short enough to need no allocation.
+pub type Name = EcoString;
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct App {
-    pub name: Arc<str>,
+    pub name: Name,
     pub command: Command,
     /// Never empty. The order is that of the descriptors.
-    pub listen: Box<[Listen]>,
+    pub listen: SmallVec<[Listen; 1]>,
     pub settings: Arc<Settings>,
 }
 
@@ -40,40 +45,6 @@ pub enum Address {
     Tcp(SocketAddr),
     Udp(SocketAddr),
     Unix(Box<Path>),
-}
-
-/// Moves the apps to memory of their own. The parse leaves them strewn over the pages that it
-/// has freed, and a new thread allocates from other ones.
-pub fn compact(apps: Vec<&mut App>) {
-    if apps.is_empty() {
-        return;
-    }
-    let copy = || {
-        let mut copies = HashMap::new();
-        let apps = apps.iter().map(|app| {
-            let settings = copies.entry(Arc::as_ptr(&app.settings));
-            let settings = settings
-                .or_insert_with(|| Arc::new(Settings::clone(&app.settings)))
-                .clone();
-            App {
-                name: (*app.name).into(),
-                command: app.command.clone(),
-                listen: app.listen.clone(),
-                settings,
-            }
-        });
-        apps.collect::<Vec<_>>()
-    };
-    let copies = thread::scope(|scope| {
-        thread::Builder::new()
-            .spawn_scoped(scope, copy)
-            .ok()?
-            .join()
-            .ok()
-    });
-    apps.into_iter()
-        .zip(copies.into_iter().flatten())
-        .for_each(|(app, copy)| *app = copy);
 }
 
 impl App {

@@ -3,9 +3,8 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
-use super::app::Address;
+use super::app::{Address, Name};
 use super::error::Fault;
 
 /// What an entry takes, or needs to be free.
@@ -27,12 +26,12 @@ enum Protocol {
 #[derive(Default)]
 pub(super) struct Claims {
     holders: HashMap<Slot, usize>,
-    claims: Vec<(Arc<str>, Address)>,
+    claims: Vec<(Name, Address)>,
 }
 
 impl Claims {
     /// The app, and the address of it, that is in the way of `address`.
-    pub fn holder(&self, address: &Address) -> Option<&(Arc<str>, Address)> {
+    pub fn holder(&self, address: &Address) -> Option<&(Name, Address)> {
         let (needs, _) = Claims::slots(address);
         let &holder = needs.iter().find_map(|slot| self.holders.get(slot))?;
         Some(&self.claims[holder])
@@ -65,7 +64,7 @@ impl Claims {
         }
     }
 
-    pub fn add(&mut self, app: &Arc<str>, address: &Address) -> Result<(), Fault> {
+    pub fn add(&mut self, app: &Name, address: &Address) -> Result<(), Fault> {
         if let Some((other_app, other)) = self.holder(address) {
             return Err(clash(app, address, other_app, other));
         }

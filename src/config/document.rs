@@ -4,7 +4,6 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -17,7 +16,7 @@ use super::keys::{KEYS, Key, Unset};
 use super::kind::About;
 use super::pattern::Pattern;
 use super::value::{self, Entry, Value};
-use super::{Config, Limits, SelfPreservation, name, spelling, tables};
+use super::{Config, Limits, Name, SelfPreservation, name, spelling, tables};
 
 const MAX_APPS: usize = 100_000;
 
@@ -124,7 +123,7 @@ struct Reader {
     files: Files,
     fleet: Fleet,
     /// The file and offset of each app's table.
-    origins: HashMap<Arc<str>, (Rc<Source>, usize)>,
+    origins: HashMap<Name, (Rc<Source>, usize)>,
     supervision: Supervision,
 }
 
@@ -196,7 +195,7 @@ impl Reader {
             return Err(Fault::new(cause).hint("give one of them another name"));
         }
         let own = read_keys(table, &header(table.key), &mut draft)?;
-        let name = Arc::<str>::from(table.key);
+        let name = Name::from(table.key);
         self.fleet.add(name.clone(), draft, &own, &source.base)?;
         self.origins.insert(name, (source.clone(), table.offset));
         Ok(())

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::app::{Address, App, Command, Listen};
+use super::app::{Address, App, Command, Listen, Name};
 use super::claims::Claims;
 use super::error::Fault;
 use super::file::MEGABYTE;
@@ -49,7 +49,7 @@ impl Fleet {
     /// `own` is the keys that the app set itself, with their offsets.
     pub fn add(
         &mut self,
-        name: Arc<str>,
+        name: Name,
         draft: Draft,
         own: &[(&Key, usize)],
         base: &Path,

@@ -35,7 +35,7 @@ mod verify;
 
 pub use account::Identity;
 pub use admin::Admin;
-pub use app::{Address, App, Command, compact};
+pub use app::{Address, App, Command, Name};
 pub use command::program_paths;
 pub use document::load;
 pub use env_file::read_env_file;

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use nix::sys::signal::Signal;
 
 use super::account::SocketOwner;
-use super::app::{Address, Command};
+use super::app::{Address, Command, Name};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Settings {
@@ -245,7 +245,7 @@ pub enum Fallback {
         location: String,
     },
     /// Another app, which exists and has a TCP or Unix address.
-    App(Arc<str>),
+    App(Name),
 }
 
 impl Fallback {

@@ -18,7 +18,7 @@ use socket2::Socket;
 use super::inet::Port;
 use super::programs;
 use super::store::Custody;
-use super::tally::Tally;
+use super::tally::{Tallies, Tally};
 use super::unix::{Ownership, SocketPath};
 use crate::config::{Address, Settings};
 use crate::protocol::{Lane, PerLane, Share};
@@ -39,7 +39,7 @@ pub struct Listener {
     /// does the accepting. Unlike a filter it needs no privilege, but it would close with zso and
     /// leave a lane open that an app has.
     pub(super) trap: Option<Socket>,
-    pub tallies: PerLane<Tally>,
+    pub tallies: Tallies,
     pub(super) settings: Arc<Settings>,
     pub(super) front: Lane,
     /// Of the new clients, those that go to the other lane.
@@ -102,7 +102,7 @@ impl Listener {
         Listener {
             place,
             lanes,
-            tallies: PerLane::default(),
+            tallies: Tallies::default(),
             settings: settings.clone(),
             front: Lane::A,
             share: Share::NONE,

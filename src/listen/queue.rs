@@ -27,7 +27,7 @@ impl Listener {
         Queue {
             datagrams: self.is_udp(),
             divisible: !self.is_unix(),
-            ..self.tallies[lane].look(length)
+            ..self.tallies.look(lane, length)
         }
     }
 

@@ -4,10 +4,59 @@
 //! have announced and the queue no longer holds, somebody has accepted.
 
 use std::mem::{replace, take};
+use std::ops::{Index, IndexMut};
+use std::sync::LazyLock;
 
-use crate::protocol::Queue;
+use crate::protocol::{Lane, PerLane, Queue};
 
-#[derive(Debug, Default)]
+/// Those of a listener's lanes. While both are blank, as in sleep, they take no memory.
+#[derive(Default)]
+pub struct Tallies(Option<Box<PerLane<Tally>>>);
+
+static BLANK: LazyLock<Tally> = LazyLock::new(Tally::default);
+
+impl Index<Lane> for Tallies {
+    type Output = Tally;
+
+    fn index(&self, lane: Lane) -> &Tally {
+        self.0.as_ref().map_or(&BLANK, |tallies| &tallies[lane])
+    }
+}
+
+impl IndexMut<Lane> for Tallies {
+    fn index_mut(&mut self, lane: Lane) -> &mut Tally {
+        &mut self.0.get_or_insert_default()[lane]
+    }
+}
+
+impl Tallies {
+    pub fn go_blind(&mut self) {
+        Lane::BOTH
+            .into_iter()
+            .for_each(|lane| self[lane].go_blind());
+    }
+
+    /// The clients that have arrived since the last call.
+    pub fn take_clients(&mut self, lane: Lane) -> u32 {
+        let clients = self.0.as_mut().map(|tallies| &mut tallies[lane].clients);
+        let clients = clients.map_or(0, take);
+        self.rest();
+        clients
+    }
+
+    pub fn look(&mut self, lane: Lane, length: u32) -> Queue {
+        let queue = self[lane].look(length);
+        self.rest();
+        queue
+    }
+
+    fn rest(&mut self) {
+        self.0
+            .take_if(|tallies| tallies.0.iter().all(|tally| *tally == *BLANK));
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
 pub struct Tally {
     /// The length that the queue would have if nobody had accepted since the last look.
     expected: i32,
@@ -17,7 +66,7 @@ pub struct Tally {
     probe_queued: bool,
     /// How many probes' signals have not been read.
     probes_unheard: u8,
-    /// The memory that a UDP queue took at the last look, and whether a datagram has come since.
+    /// The memory that a UDP queue took at the last look, and whether a datagram has joined it since.
     bytes: u32,
     grown: bool,
     stamp: u32,
@@ -28,7 +77,7 @@ pub struct Tally {
 impl Tally {
     pub fn arrive(&mut self) {
         self.expected = self.expected.saturating_add(1);
-        self.grown = true;
+        self.grown = self.bytes > 0;
         match self.probes_unheard.checked_sub(1) {
             Some(rest) => self.probes_unheard = rest,
             None => self.clients = self.clients.saturating_add(1),
@@ -62,9 +111,8 @@ impl Tally {
     /// Each sign can fail: an app may take the stamps itself, and memory is freed in batches.
     pub fn estimate_datagrams(&mut self, bytes: u32, stamp: u32) -> u32 {
         let (before, grown) = (replace(&mut self.bytes, bytes), take(&mut self.grown));
-        let was_read = replace(&mut self.stamp, stamp) != stamp
-            || bytes < before
-            || bytes == before && grown && bytes > 0;
+        let was_read =
+            replace(&mut self.stamp, stamp) != stamp || bytes < before || bytes == before && grown;
         self.moved |= was_read;
         match bytes {
             0 => 0,
@@ -76,11 +124,6 @@ impl Tally {
     /// zso itself has read a datagram, with this stamp.
     pub fn discard_datagram(&mut self, stamp: u32) {
         (self.stamp, self.bytes, self.grown) = (stamp, 0, false);
-    }
-
-    /// The clients that have arrived since the last call.
-    pub fn take_clients(&mut self) -> u32 {
-        take(&mut self.clients)
     }
 
     /// The clients in the queue whose signals have been read, as of the last look.
@@ -102,7 +145,7 @@ impl Tally {
     }
 
     /// As `compare`, and reports what has happened since the last look.
-    pub fn look(&mut self, length: u32) -> Queue {
+    fn look(&mut self, length: u32) -> Queue {
         let waiting = self.compare(length);
         Queue {
             waiting,
@@ -124,7 +167,7 @@ mod tests {
         assert!(!tally.look(1).moved);
         tally.arrive();
         assert!(tally.look(1).moved);
-        assert_eq!(tally.take_clients(), 2);
+        assert_eq!(tally.clients, 2);
     }
 
     #[test]
@@ -140,7 +183,7 @@ mod tests {
         let mut tally = Tally::default();
         tally.probe(true);
         tally.arrive();
-        assert_eq!((tally.look(1).waiting, tally.take_clients()), (0, 0));
+        assert_eq!((tally.look(1).waiting, tally.clients), (0, 0));
         tally.arrive();
         assert_eq!(tally.look(2).waiting, 1);
         assert_eq!(

@@ -179,6 +179,11 @@ impl Family {
         Ok((tag, pid, notifier))
     }
 
+    pub fn shrink(&mut self) {
+        self.trees.shrink_to(4);
+        self.children.shrink_to(4);
+    }
+
     /// Reaps every child that has exited.
     pub fn reap(&mut self) -> Vec<Death> {
         let mut deaths: Vec<Death> = Vec::new();

@@ -4,8 +4,9 @@
 //! An app's name has no character that a label would have to escape.
 
 use std::fmt::{self, Write};
+use std::sync::LazyLock;
 
-use super::counters::Histogram;
+use super::counters::{BOUNDS, Count};
 use super::{AppSnapshot, AppState, Snapshot, StopReason};
 
 const STATES: [AppState; 7] = [
@@ -30,6 +31,11 @@ const REASONS: [StopReason; 9] = [
     StopReason::Pressure,
     StopReason::Requested,
 ];
+
+static BOUND_LABELS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let bounds = BOUNDS.iter().map(f64::to_string);
+    bounds.chain(["+Inf".to_owned()]).collect()
+});
 
 struct Metric {
     name: &'static str,
@@ -84,12 +90,12 @@ const METRICS: [Metric; 10] = [
     Metric {
         name: "zso_app_cut_connections_total",
         help: "Connections that were unfinished when a drain had to end.",
-        shape: Shape::Counter(|app| app.counters.cut),
+        shape: Shape::Counter(|app| app.counters.get(Count::Cut)),
     },
     Metric {
         name: "zso_app_fallbacks_total",
         help: "Clients that got the fallback.",
-        shape: Shape::Counter(|app| app.counters.fallbacks),
+        shape: Shape::Counter(|app| app.counters.get(Count::Fallbacks)),
     },
     Metric {
         name: "zso_app_memory_bytes",
@@ -119,20 +125,16 @@ impl Metric {
                 writeln!(text, "{name}{{{own},state=\"{state}\"}} {value}")
             }),
             Shape::Stops => REASONS.iter().try_for_each(|reason| {
-                let count = app.counters.stops(*reason);
+                let count = app.counters.get(Count::Stops(*reason));
                 writeln!(text, "{name}{{{own},reason=\"{reason}\"}} {count}")
             }),
             Shape::StartTimes => {
-                let Histogram {
-                    at_most,
-                    count,
-                    seconds,
-                } = &app.counters.start_times;
-                for (bound, count) in Histogram::BOUNDS.iter().zip(at_most) {
+                let mut count = 0;
+                for (bucket, bound) in BOUND_LABELS.iter().enumerate() {
+                    count += app.counters.get(Count::Ready(bucket));
                     writeln!(text, "{name}_bucket{{{own},le=\"{bound}\"}} {count}")?;
                 }
-                writeln!(text, "{name}_bucket{{{own},le=\"+Inf\"}} {count}")?;
-                writeln!(text, "{name}_sum{{{own}}} {}", seconds)?;
+                writeln!(text, "{name}_sum{{{own}}} {}", app.counters.start_seconds)?;
                 writeln!(text, "{name}_count{{{own}}} {count}")
             }
         }

@@ -10,7 +10,7 @@ mod snapshot;
 
 use serde::{Deserialize, Serialize};
 
-pub use counters::Counters;
+pub use counters::{Count, Counters};
 pub use metrics::Exposition;
 pub use sight::{Connection, Lane, PerLane, Queue, Share, Sight, Stage};
 pub use snapshot::{

@@ -11,8 +11,10 @@ use socket2::Socket;
 const BUFFER_BYTES: usize = 64 * 1024;
 const PIPE_BYTES: usize = 256 * 1024;
 
+/// It takes no memory until it is used.
+#[derive(Default)]
 pub struct Conduit {
-    pub buffer: Box<[u8]>,
+    buffer: Vec<u8>,
     pipe: Option<(PipeReader, PipeWriter)>,
 }
 
@@ -26,16 +28,12 @@ pub struct Moved {
     pub broken: bool,
 }
 
-impl Default for Conduit {
-    fn default() -> Conduit {
-        Conduit {
-            buffer: vec![0; BUFFER_BYTES].into(),
-            pipe: None,
-        }
-    }
-}
-
 impl Conduit {
+    pub fn buffer(&mut self) -> &mut [u8] {
+        self.buffer.resize(BUFFER_BYTES, 0);
+        &mut self.buffer
+    }
+
     /// Fails as the read does. `bulk` is whether the last read was large.
     pub fn carry(&mut self, mut from: &Socket, to: &Socket, bulk: bool) -> io::Result<Moved> {
         if bulk && self.pipe.is_none() {
@@ -44,7 +42,7 @@ impl Conduit {
                 .inspect(|(_, pipe)| _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES as i32)));
         }
         let Some((reader, writer)) = self.pipe.as_mut().filter(|_| bulk) else {
-            let length = from.read(&mut self.buffer)?;
+            let length = from.read(self.buffer())?;
             return Ok(send(to, &self.buffer[..length]));
         };
         let length = splice(

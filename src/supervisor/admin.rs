@@ -4,7 +4,6 @@
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
@@ -15,7 +14,7 @@ use socket2::Socket;
 use super::Supervisor;
 use super::reactor::{AppId, Source};
 use super::status::{StatusJob, TURN};
-use crate::config::{self, Address};
+use crate::config::{self, Address, Name};
 use crate::listen;
 use crate::protocol::Exposition;
 use crate::serve::{Dialect, Inquiry, Next, Query, Report, Verdict};
@@ -35,7 +34,7 @@ pub struct Admin {
     queue: VecDeque<(usize, Report)>,
     work: Option<Work>,
     /// The apps that have been asked about. A reload can make an entry stale.
-    by_name: HashMap<Arc<str>, AppId>,
+    by_name: HashMap<Name, AppId>,
 }
 
 struct Port {
@@ -145,7 +144,7 @@ impl Supervisor {
             return;
         };
         let (now, had_asked) = (Instant::now(), inquiry.query().is_some());
-        let timer = match inquiry.advance(&mut self.conduit.buffer, now) {
+        let timer = match inquiry.advance(self.conduit.buffer(), now) {
             Next::Wait => inquiry.deadline,
             Next::Again => now,
             Next::Close => return self.dismiss(index),

@@ -1,6 +1,7 @@
 //! Reads the signals that count connections, in batches that are as long as the policy allows.
 
 use std::io;
+use std::num::NonZeroU32;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use mio::Interest;
 use super::Supervisor;
 use super::reactor::{AppId, Reactor, Source};
 use crate::policy::{Event, News};
-use crate::protocol::Lane;
+use crate::protocol::{Count, Lane};
 use crate::sys::signals::{IoSignal, IoSignals};
 
 /// Overflows that are closer together than this are one shortage.
@@ -17,8 +18,8 @@ const SHORTAGE_GAP: Duration = Duration::from_secs(600);
 
 pub struct Arrivals {
     signals: IoSignals,
-    /// The app that each descriptor belongs to, or last belonged to.
-    owners: Vec<Option<u32>>,
+    /// The app that each descriptor belongs to, or last belonged to, counted from 1.
+    owners: Vec<Option<NonZeroU32>>,
     /// Apps with clients that their policy has not heard of.
     unreported: Vec<AppId>,
     /// A timer, and not each signal, wakes the loop.
@@ -48,7 +49,8 @@ impl Arrivals {
     pub fn route(&mut self, socket: BorrowedFd<'_>, id: AppId) -> bool {
         let fd = socket.as_raw_fd() as usize;
         self.owners.resize(self.owners.len().max(fd + 1), None);
-        self.owners[fd].replace(id as u32).is_none()
+        let owner = NonZeroU32::MIN.saturating_add(id as u32);
+        self.owners[fd].replace(owner).is_none()
     }
 }
 
@@ -81,15 +83,13 @@ impl Supervisor {
                     .apps
                     .iter_mut()
                     .flat_map(|(_, entry)| &mut entry.listeners);
-                return listeners
-                    .flat_map(|listener| &mut listener.tallies.0)
-                    .for_each(|tally| tally.go_blind());
+                return listeners.for_each(|listener| listener.tallies.go_blind());
             };
             let Some(id) = owners
                 .get(fd as usize)
                 .copied()
                 .flatten()
-                .map(|id| id as AppId)
+                .map(|owner| owner.get() as AppId - 1)
             else {
                 return;
             };
@@ -125,14 +125,15 @@ impl Supervisor {
                 continue;
             };
             for lane in Lane::BOTH {
-                let clients = entry
+                let clients: u32 = entry
                     .listeners
                     .iter_mut()
-                    .map(|listener| listener.tallies[lane].take_clients())
+                    .map(|listener| listener.tallies.take_clients(lane))
                     .sum();
                 if clients > 0 {
-                    let history = entry.history();
-                    history.connections = history.connections.wrapping_add(u64::from(clients));
+                    self.histories[id]
+                        .counters
+                        .add(Count::Connections, clients.into());
                     self.events
                         .push_back((id, Event::On(lane, News::Arrived { clients })));
                 }

@@ -146,13 +146,13 @@ impl Supervisor {
         let (now, run) = (Instant::now(), client.run);
         let (next, deadline, verdict) = match &mut client.service {
             Service::Refusal(refusal) => (
-                refusal.advance(&mut self.conduit.buffer, now),
+                refusal.advance(self.conduit.buffer(), now),
                 Some(refusal.deadline),
                 None,
             ),
             Service::Relay(relay) => (relay.advance(&mut self.conduit), None, None),
             Service::Probe(probe, checking) => (
-                probe.advance(&mut self.conduit.buffer, now),
+                probe.advance(self.conduit.buffer(), now),
                 Some(probe.deadline),
                 probe.take_verdict().map(|passed| (*checking, passed)),
             ),

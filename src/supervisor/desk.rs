@@ -21,7 +21,7 @@ use super::{Owner, Supervisor};
 use crate::config::{Address, human};
 use crate::policy::{Event, Gate, News, Outcome};
 use crate::process::{Death, Exit, Launch, Tag, as_app};
-use crate::protocol::Lane;
+use crate::protocol::{Count, Lane};
 use crate::serve::Relay;
 use crate::sys::socket::{set_nonblocking, short_path};
 
@@ -227,7 +227,7 @@ impl Supervisor {
     ) -> Result<(), Option<Duration>> {
         let (client, peer) = self.next_client(id, from, turn)?;
         let entry = &mut self.apps[id];
-        entry.history().starts += 1;
+        self.histories[id].counters.add(Count::Starts, 1);
         // `envFile` is read at each start.
         let notify = entry.runs[lane]
             .as_ref()

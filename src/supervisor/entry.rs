@@ -4,6 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 use std::time::Instant;
 
+use smallvec::SmallVec;
+
 use super::desk::Desk;
 use super::output::Output;
 use super::reactor::AppId;
@@ -12,7 +14,7 @@ use crate::config::{App, Identity};
 use crate::listen::{Listener, Peer, Seen};
 use crate::policy;
 use crate::process::{Adopter, Exit, NotifySocket, Offer, Tag, Tree};
-use crate::protocol::{Counters, Lane, PerLane};
+use crate::protocol::{Lane, PerLane};
 
 pub struct Entry {
     pub app: App,
@@ -20,29 +22,9 @@ pub struct Entry {
     /// Its place in the file.
     pub rank: u32,
     /// In the order of `app.listen`.
-    pub listeners: Box<[Listener]>,
+    pub listeners: SmallVec<[Listener; 1]>,
     pub policy: policy::App,
     pub runs: PerLane<Option<Box<Run>>>,
-    /// An app that has never woken has none.
-    pub history: Option<Box<History>>,
-}
-
-#[derive(Default)]
-pub struct History {
-    pub starts: u64,
-    pub connections: u64,
-    pub counters: Counters,
-    pub trouble: Option<Box<Trouble>>,
-    /// Why the fleet last asked it to stop.
-    pub gave_way: Option<String>,
-}
-
-/// An app's last error.
-pub struct Trouble {
-    pub error: String,
-    pub last_lines: Vec<String>,
-    /// It is a suspicion, which the instance's first `accept` disproves.
-    pub until_ready: bool,
 }
 
 /// Names one instance, for what may outlive it.
@@ -163,14 +145,6 @@ impl Entry {
 
     pub fn newest_run(&self) -> Option<&Run> {
         self.all_runs().max_by_key(|run| run.id.serial)
-    }
-
-    pub fn history(&mut self) -> &mut History {
-        self.history.get_or_insert_default()
-    }
-
-    pub fn trouble(&self) -> Option<&Trouble> {
-        self.history.as_ref()?.trouble.as_deref()
     }
 
     pub fn state(&self) -> crate::protocol::AppState {

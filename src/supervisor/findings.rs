@@ -36,10 +36,7 @@ impl Supervisor {
                     }
                     _ => None,
                 };
-                entry
-                    .history()
-                    .trouble
-                    .take_if(|trouble| trouble.until_ready);
+                self.histories[id].clear_suspicion();
                 self.note(id, Level::Debug, format_args!("adopted {got}"));
             }
             Finding::Elsewhere(name) => {

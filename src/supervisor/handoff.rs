@@ -15,7 +15,7 @@ use super::{Owner, Supervisor};
 use crate::config::{Handoff, Hook, Ready};
 use crate::policy::News;
 use crate::process::{Adopter, Exit, Launch, NotifySocket, env_from_file};
-use crate::protocol::Lane;
+use crate::protocol::{Count, Lane};
 use crate::sys::descriptors::check_room;
 use crate::sys::socket::set_nonblocking;
 
@@ -79,12 +79,14 @@ impl Supervisor {
         self.report(id, lane, News::Arrived { clients });
         match self.apps[id].app.settings.hook(Hook::Starting).cloned() {
             Some(command) => {
-                self.apps[id].history().starts += 1;
+                self.histories[id].counters.add(Count::Starts, 1);
                 self.start_job(run_id, Purpose::Hook(Hook::Starting, None), &command);
             }
             None => {
                 let is_process = self.apps[id].app.settings.handoff != Handoff::Connection;
-                self.apps[id].history().starts += u64::from(is_process);
+                self.histories[id]
+                    .counters
+                    .add(Count::Starts, is_process.into());
                 self.launch(id, lane);
             }
         }

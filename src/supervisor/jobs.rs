@@ -130,7 +130,7 @@ impl Supervisor {
         let now = Instant::now();
         let again = job
             .output
-            .pump(&self.logs, &mut self.conduit.buffer)
+            .pump(&self.logs, self.conduit.buffer())
             .map(|pause| now + pause);
         if job.deadline.take_if(|deadline| now >= *deadline).is_some() {
             job.timed_out = true;
@@ -144,7 +144,7 @@ impl Supervisor {
         let job = &mut self.jobs[index];
         let (run, purpose, was_done) =
             (job.run, job.purpose, std::mem::replace(&mut job.done, true));
-        job.output.last_words(&self.logs, &mut self.conduit.buffer);
+        job.output.last_words(&self.logs, self.conduit.buffer());
         let result = match job.timed_out {
             _ if death.exit.is_success() => Ok(()),
             true => Err("took too long".to_owned()),

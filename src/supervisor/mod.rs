@@ -12,6 +12,7 @@ mod ending;
 mod entry;
 mod findings;
 mod handoff;
+mod history;
 mod jobs;
 mod look;
 mod notifier;
@@ -23,6 +24,7 @@ mod reactor;
 mod redirect;
 mod reload;
 mod repair;
+mod reread;
 mod retirement;
 mod rulings;
 mod status;
@@ -48,6 +50,7 @@ use self::arrivals::Arrivals;
 use self::clients::Clients;
 use self::control::Control;
 use self::entry::Entry;
+use self::history::Histories;
 use self::jobs::Job;
 use self::orders::Waiter;
 use self::reactor::{AppId, Reactor, Source};
@@ -61,9 +64,21 @@ use crate::process::{Family, Tag};
 use crate::protocol::Lane;
 use crate::serve::Conduit;
 use crate::state::{Folder, Lock, Logs};
-use crate::sys::process::{prefer_short_turns, trim_heap};
+use crate::sys::heap;
+use crate::sys::process::prefer_short_turns;
 
 const STARTS_PER_TIDYING: u64 = 16;
+
+/// The freed memory that zso has not given back.
+#[derive(Clone, Copy)]
+enum Litter {
+    /// What the starts have left since `serial` had this value.
+    Since(u64),
+    /// What a command has left.
+    Some,
+    /// What reading the file has left.
+    Much,
+}
 
 /// Whose a tree of processes is.
 #[derive(Clone, Copy)]
@@ -78,6 +93,7 @@ pub struct Supervisor {
     reactor: Reactor,
     signals: Signals,
     apps: Slab<Entry>,
+    histories: Histories,
     /// The apps that have an instance.
     awake: BTreeSet<AppId>,
     /// What the apps' policies have yet to hear.
@@ -110,8 +126,7 @@ pub struct Supervisor {
     /// zso was started from a terminal.
     has_terminal: bool,
     retiring: Option<Retirement>,
-    /// The value of `serial` when memory was last given back; `None` after a job that used much.
-    tidied_at: Option<u64>,
+    litter: Litter,
     heritage: Heritage,
     systemd: Option<Systemd>,
 }
@@ -157,6 +172,7 @@ impl Supervisor {
             arrivals: Arrivals::open(&reactor)?,
             control: Control::open(&folder, &reactor).context("cannot open the control socket")?,
             apps: Slab::new(),
+            histories: Histories::default(),
             awake: BTreeSet::new(),
             events: VecDeque::new(),
             serial: 0,
@@ -172,7 +188,7 @@ impl Supervisor {
             next_lookup: Instant::now(),
             has_terminal: has_terminal() == Some(true),
             retiring: None,
-            tidied_at: None,
+            litter: Litter::Much,
             systemd: logs.is_foreground().then(Systemd::connect).flatten(),
             heritage,
             reactor,
@@ -221,22 +237,25 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Gives memory back when zso falls idle. A few starts leave little, and the next would
-    /// only have to fetch it again.
+    /// Gives memory back when zso falls idle, and after a reload. A few starts leave little, and
+    /// the next would only have to fetch it again.
     fn tidy(&mut self) {
-        if !self.control.callers.is_empty() {
-            self.tidied_at = None;
-        } else if self.awake.is_empty()
-            && self
-                .tidied_at
-                .is_none_or(|at| self.serial >= at + STARTS_PER_TIDYING)
-        {
-            self.tidied_at = Some(self.serial);
+        let is_due = match self.litter {
+            Litter::Much => self.control.callers.is_empty(),
+            _ if !self.control.callers.is_empty() => return self.litter = Litter::Some,
+            Litter::Some => self.awake.is_empty(),
+            Litter::Since(at) => self.awake.is_empty() && self.serial >= at + STARTS_PER_TIDYING,
+        };
+        if is_due && self.transition.reading.is_none() {
+            self.litter = Litter::Since(self.serial);
             self.events.shrink_to(16);
             self.owners.shrink_to(4);
             self.waiters.shrink_to_fit();
             self.reactor.shrink();
-            trim_heap();
+            self.family.shrink();
+            self.histories.shrink();
+            self.conduit = Conduit::default();
+            heap::trim();
         }
     }
 
@@ -249,6 +268,7 @@ impl Supervisor {
             Source::Admin => self.on_admin(),
             Source::Inquiry(index) => self.on_inquiry(index),
             Source::Report => self.on_report(),
+            Source::Reading => self.on_reading(),
             Source::Offline(id) => self.on_offline(id),
             Source::Repair => self.repair(),
             Source::Progress => self.on_progress(),

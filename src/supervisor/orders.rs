@@ -169,10 +169,7 @@ impl Supervisor {
             (Order::Stop { .. } | Order::Sleep, _) => newest.map(Goal::End),
         };
         match order {
-            Order::Restart => entry
-                .history
-                .iter_mut()
-                .for_each(|history| history.trouble = None),
+            Order::Restart => self.histories.clear_trouble(id),
             Order::Stop { .. } => {
                 self.cancel_starts(Some(id), "was taken out of service before it was ready")
             }

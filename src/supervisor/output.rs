@@ -110,7 +110,7 @@ impl Supervisor {
         if self.reactor.has_timer(source) {
             return;
         }
-        if let Some(pause) = run.output.pump(&self.logs, &mut self.conduit.buffer) {
+        if let Some(pause) = run.output.pump(&self.logs, self.conduit.buffer()) {
             self.reactor.set_timer_in(source, pause);
         }
         if run.output.take_sighting() {
@@ -120,7 +120,7 @@ impl Supervisor {
 
     pub(super) fn last_words(&mut self, id: AppId, lane: Lane) -> Vec<String> {
         let run = self.apps[id].runs[lane].as_mut();
-        run.map(|run| run.output.last_words(&self.logs, &mut self.conduit.buffer))
+        run.map(|run| run.output.last_words(&self.logs, self.conduit.buffer()))
             .unwrap_or_default()
     }
 }

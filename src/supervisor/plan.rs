@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use anyhow::anyhow;
+use smallvec::SmallVec;
 
 use super::Supervisor;
-use super::entry::History;
+use super::history::History;
 use super::reactor::AppId;
 use super::reload::Rejection;
 use crate::config::{self, Address, App, Identity};
@@ -28,28 +29,22 @@ pub struct Plan {
     pub identity: Option<Rc<Identity>>,
     pub owner: Ownership,
     pub rank: u32,
-    pub slots: Vec<Slot>,
+    pub slots: SmallVec<[Slot; 1]>,
     /// The running app of the same name.
     pub namesake: Option<AppId>,
     /// What the namesake has left, once it is gone.
-    pub past: Option<(Option<Box<History>>, policy::App)>,
+    pub past: Option<(History, policy::App)>,
     pub wake: bool,
 }
 
 impl Supervisor {
     /// Finds or binds every app's sockets. Dropping the plans undoes it.
-    pub(super) fn plan(&mut self, mut apps: Vec<App>) -> Result<Vec<Plan>, Rejection> {
+    pub(super) fn plan(&mut self, apps: Vec<App>) -> Result<Vec<Plan>, Rejection> {
         let names: HashMap<&str, AppId> = self
             .apps
             .iter()
             .map(|(id, entry)| (&*entry.app.name, id))
             .collect();
-        let is_new = |app: &&mut App| {
-            names
-                .get(&*app.name)
-                .is_none_or(|&id| self.apps[id].app != **app)
-        };
-        config::compact(apps.iter_mut().filter(is_new).collect());
         let sockets = self
             .apps
             .iter()
@@ -78,7 +73,7 @@ impl Supervisor {
                 app.listen
                     .iter()
                     .map(|listen| find(&listen.address))
-                    .collect::<Vec<_>>(),
+                    .collect::<SmallVec<[_; 1]>>(),
             );
         }
         let closing: HashMap<Option<u16>, Vec<Held>> =
@@ -118,7 +113,7 @@ impl Supervisor {
                     self.bind(&app, index, owner, &beside).map(Slot::Fresh)
                 }
             };
-            let mut slots = Vec::with_capacity(found.len());
+            let mut slots = SmallVec::with_capacity(found.len());
             for found in found.into_iter().enumerate() {
                 slots.push(slot(found).map_err(Rejection::Failed)?);
             }

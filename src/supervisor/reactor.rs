@@ -23,6 +23,8 @@ pub enum Source {
     Admin,
     Inquiry(usize),
     Report,
+    /// The end of the thread that reads the file for a reload.
+    Reading,
     /// The end of `offlineDelay`, for one app or for all.
     Offline(Option<AppId>),
     Progress,
@@ -63,6 +65,7 @@ impl From<Source> for Token {
             Source::Trap(app) => (15, app),
             Source::Admin => (10, 0),
             Source::Inquiry(index) => (11, index),
+            Source::Reading => (12, 0),
             Source::Report
             | Source::Offline(_)
             | Source::Progress
@@ -97,6 +100,7 @@ impl From<Token> for Source {
             15 => Source::Trap(index),
             10 => Source::Admin,
             11 => Source::Inquiry(index),
+            12 => Source::Reading,
             kind => unreachable!("no source is of kind {kind}"),
         }
     }

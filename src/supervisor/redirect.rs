@@ -19,7 +19,7 @@ use super::reactor::{AppId, Source};
 use crate::config::{Fallback, read_file};
 use crate::listen::Listener;
 use crate::process::as_app;
-use crate::protocol::Lane;
+use crate::protocol::{Count, Lane};
 use crate::serve::{Page, Refusal, Relay};
 use crate::sys::credentials::Credentials;
 use crate::sys::socket::peer_groups;
@@ -71,7 +71,7 @@ impl Supervisor {
     pub(super) fn give_fallback(&mut self, id: AppId, clients: impl IntoIterator<Item = Socket>) {
         let mut page = None;
         for client in clients {
-            self.apps[id].history().counters.fallbacks += 1;
+            self.histories[id].counters.add(Count::Fallbacks, 1);
             let service = match self.dial_fallback_app(id, &client) {
                 Some(server) => Service::Relay(Relay::new(client, server, Instant::now())),
                 None => Service::Refusal(Refusal::new(
@@ -151,8 +151,7 @@ impl Supervisor {
                 match dial_for(&client, &zso.apps[id].listeners[index], !lane) {
                     Ok(server) => {
                         // The relay's own arrival will count this client again.
-                        let history = zso.apps[id].history();
-                        history.connections = history.connections.wrapping_sub(1);
+                        zso.histories[id].counters.add(Count::Connections, -1);
                         zso.serve(
                             Service::Relay(Relay::new(client, server, Instant::now())),
                             None,

@@ -7,16 +7,16 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::anyhow;
 use log::Level;
+use smallvec::SmallVec;
 
 use super::Supervisor;
-use super::control::Stage;
 use super::entry::{Entry, fingerprint};
 use super::plan::{Held, Plan, Slot};
 use super::reactor::{AppId, Source};
+use super::reread::Reading;
 use super::tell::count;
-use crate::config::{self, App, Config};
+use crate::config::{App, Config};
 use crate::listen::Listener;
 use crate::policy::{self, Event, Haste};
 use crate::process::env_from_file;
@@ -25,14 +25,21 @@ use crate::protocol::{Lane, Order, PerLane, Reply, Share};
 /// What is left to do of the last reload.
 #[derive(Default)]
 pub struct Transition {
+    pub reading: Option<Reading>,
     /// The apps that wait for a socket, or for their namesake's end.
     pending: Vec<Plan>,
     /// The apps that are retiring, and whether the file still has their name.
     ghosts: HashMap<AppId, bool>,
     kept: HashSet<Held>,
     /// Another reload was asked for meanwhile.
-    again: bool,
-    summary: String,
+    pub again: bool,
+    pub summary: String,
+}
+
+impl Transition {
+    pub fn is_under_way(&self) -> bool {
+        self.reading.is_some() || !self.ghosts.is_empty()
+    }
 }
 
 pub enum Rejection {
@@ -94,52 +101,6 @@ impl Supervisor {
         (is_returned || self.is_kept(id, index)) && self.apps[id].runs[lane].is_none()
     }
 
-    /// Reloads now, or when the last reload is complete. Callers in `Stage::Reload` get the answer.
-    pub(super) fn reload(&mut self) {
-        if !self.transition.ghosts.is_empty() {
-            self.transition.again = true;
-            return;
-        }
-        for (_, caller) in &mut self.control.callers {
-            if let Stage::Reload { begun } = &mut caller.stage {
-                *begun = true;
-            }
-        }
-        self.notify_reloading();
-        self.repair();
-        let config = match self.folder.source().as_file() {
-            _ if self.retiring.is_some() => Err(Rejection::Failed(anyhow!("zso is stopping"))),
-            None => Err(Rejection::Failed(anyhow!(
-                "this zso was started with flags, and has no file to reload"
-            ))),
-            Some(path) => config::load(path).map_err(|error| Rejection::BadFile(error.to_string())),
-        };
-        match config.and_then(|config| self.apply(config)) {
-            Ok(()) => log::info!("reloaded: {}", self.transition.summary),
-            Err(Rejection::BadFile(error)) => {
-                log::error!("cannot reload, so nothing has changed: {error}");
-                self.answer_reload(&[Reply::BadFile(error)]);
-            }
-            Err(Rejection::Failed(error)) => {
-                log::error!("cannot reload, so nothing has changed: {error:#}");
-                self.answer_reload(&[Reply::Refused(format!("{error:#}"))]);
-            }
-        }
-        self.notify_ready();
-        self.tidied_at = None;
-    }
-
-    fn answer_reload(&mut self, replies: &[Reply]) {
-        let callers = self
-            .control
-            .callers
-            .iter()
-            .filter(|(_, caller)| matches!(caller.stage, Stage::Reload { begun: true }));
-        for index in callers.map(|(index, _)| index).collect::<Vec<_>>() {
-            replies.iter().for_each(|reply| self.reply(index, reply));
-        }
-    }
-
     pub(super) fn apply(&mut self, config: Config) -> Result<(), Rejection> {
         let plans = self.plan(config.apps)?;
         self.set_admin(config.admin).map_err(Rejection::Failed)?;
@@ -193,6 +154,7 @@ impl Supervisor {
             );
             self.post(id, Event::Retire(Haste::Drain));
         }
+        leaving.shrink_to_fit();
         self.transition.ghosts = leaving;
         Ok(())
     }
@@ -200,19 +162,17 @@ impl Supervisor {
     fn update(&mut self, id: AppId, plan: Plan) {
         let entry = &mut self.apps[id];
         // What has not changed stays where it is, so that reloads do not spread zso's memory.
-        let old = if entry.app == plan.app {
-            plan.app
-        } else {
-            std::mem::replace(&mut entry.app, plan.app)
-        };
+        let old = (entry.app != plan.app).then(|| std::mem::replace(&mut entry.app, plan.app));
         (entry.identity, entry.rank) = (plan.identity, plan.rank);
         let settings = entry.app.settings.clone();
         let is_outdated = match entry.newest_run().filter(|run| run.spawned) {
             Some(run) => env_from_file(&settings, entry.identity.as_deref())
                 .is_ok_and(|env| fingerprint(&entry.app, &env) != run.fingerprint),
-            None => fingerprint(&old, &[]) != fingerprint(&entry.app, &[]),
+            None => old
+                .as_ref()
+                .is_some_and(|old| fingerprint(old, &[]) != fingerprint(&entry.app, &[])),
         };
-        if old.settings == settings {
+        if old.is_none_or(|old| old.settings == settings) {
             entry
                 .listeners
                 .iter_mut()
@@ -232,10 +192,7 @@ impl Supervisor {
                 Level::Info,
                 format_args!("what it is started with has changed"),
             );
-            self.apps[id]
-                .history
-                .iter_mut()
-                .for_each(|history| history.trouble = None);
+            self.histories.clear_trouble(id);
             self.post(id, Event::Order(Order::Restart));
         }
         self.deposit(id);
@@ -251,7 +208,8 @@ impl Supervisor {
             slots,
             ..
         } = plan;
-        let listeners: Box<[Listener]> = slots.into_iter().filter_map(Slot::into_fresh).collect();
+        let listeners: SmallVec<[Listener; 1]> =
+            slots.into_iter().filter_map(Slot::into_fresh).collect();
         let front = listeners
             .iter()
             .map(Listener::front)
@@ -266,7 +224,6 @@ impl Supervisor {
             listeners,
             policy,
             runs,
-            history: None,
         });
         self.each_listener(id, "steer clients", |listener, _| {
             listener.steer(front, Share::NONE)
@@ -302,17 +259,16 @@ impl Supervisor {
                 .zip(entry.listeners)
                 .filter(|(held, _)| self.transition.kept.remove(held));
             sockets.extend(kept);
-            past.insert(id, (entry.history, entry.policy));
+            past.insert(
+                id,
+                (self.histories.take(id).unwrap_or_default(), entry.policy),
+            );
         }
         for mut plan in std::mem::take(&mut self.transition.pending) {
             for slot in &mut plan.slots {
                 if let Some(mut listener) = slot.held().and_then(|held| sockets.remove(&held)) {
                     // Its signals will go unheard until it has an app again.
-                    listener
-                        .tallies
-                        .0
-                        .iter_mut()
-                        .for_each(|tally| tally.go_blind());
+                    listener.tallies.go_blind();
                     Lane::BOTH
                         .into_iter()
                         .filter_map(|lane| listener.socket(lane))
@@ -334,7 +290,7 @@ impl Supervisor {
             let summary = std::mem::take(&mut self.transition.summary);
             self.answer_reload(&[Reply::Reloaded(summary), Reply::End]);
         }
-        let again = self.transition.ghosts.is_empty() && std::mem::take(&mut self.transition.again);
+        let again = !self.transition.is_under_way() && std::mem::take(&mut self.transition.again);
         if again {
             self.reload();
         }
@@ -356,7 +312,7 @@ impl Supervisor {
             .into_iter()
             .for_each(|lane| self.attend_or_warn(id, lane));
         if let Some((history, policy)) = past {
-            self.apps[id].history = history;
+            self.histories[id] = history;
             self.apps[id].policy.inherit(&policy);
         }
         let event = match &self.retiring {

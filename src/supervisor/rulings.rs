@@ -60,13 +60,14 @@ impl Supervisor {
                 let for_whom = to.map_or(String::new(), |to| {
                     format!(" for {}", self.apps[to].app.name)
                 });
-                self.apps[app].history().gave_way =
-                    Some(format!("to make room{for_whom} ({})", key(limit)));
+                self.histories[app]
+                    .set_gave_way(format!("to make room{for_whom} ({})", key(limit)));
                 (app, Verdict::Yield)
             }
             Ruling::EndTurn { app, to } => {
                 let (name, group) = (&self.apps[to].app.name, self.group(app));
-                self.apps[app].history().gave_way = Some(format!("to pass {group} on to {name}"));
+                let why = format!("to pass {group} on to {name}");
+                self.histories[app].set_gave_way(why);
                 (app, Verdict::EndTurn)
             }
             Ruling::Evict(id) => (id, Verdict::Evict),

@@ -9,7 +9,7 @@ use super::entry::Waker;
 use super::reactor::AppId;
 use super::tell::count;
 use crate::config::{Handoff, human};
-use crate::protocol::{AppDetails, AppSnapshot, AppState, InstanceSnapshot, Lane, Snapshot};
+use crate::protocol::{AppDetails, AppSnapshot, AppState, Count, InstanceSnapshot, Lane, Snapshot};
 
 pub const TURN: Duration = Duration::from_millis(1);
 
@@ -106,7 +106,7 @@ impl Supervisor {
             .map(|lane| self.tree(id, lane).memory())
             .sum();
         let entry = &self.apps[id];
-        let history = entry.history.as_deref();
+        let history = &self.histories[id];
         let mut runs: Vec<_> = entry.all_runs().map(|run| run.id).collect();
         runs.sort_by_key(|run| run.serial);
         let instances = runs.iter().filter(|_| runs.len() > 1).filter_map(|run| {
@@ -126,22 +126,20 @@ impl Supervisor {
                 .map(|listener| listener.address().to_string())
                 .collect(),
             pid: self.main_lane(id).and_then(|lane| self.pid(id, lane)),
-            starts: history.map_or(0, |history| history.starts),
-            connections: history.map_or(0, |history| history.connections),
+            starts: history.counters.get(Count::Starts),
+            connections: history.counters.get(Count::Connections),
             open,
             queued,
             memory_bytes,
             breaker: entry.policy.breaker(),
             last_stop: entry.policy.last_stop(),
-            last_error: entry.trouble().map(|trouble| trouble.error.clone()),
+            last_error: history.trouble().map(|trouble| trouble.error.clone()),
             waiting_for: self
                 .fleet
                 .obstacle(id)
                 .map(|obstacle| self.awaited(id, obstacle)),
             instances: instances.collect(),
-            counters: history
-                .map(|history| history.counters.clone())
-                .unwrap_or_default(),
+            counters: history.counters.clone(),
             details: details.then(|| self.details(id, open + queued)),
         }
     }
@@ -174,13 +172,12 @@ impl Supervisor {
                 && settings.handoff != Handoff::Connection)
                 .then_some(kept_awake_by),
             status: run.and_then(|run| run.status.clone()),
-            gave_way: entry
-                .history
-                .as_ref()
+            gave_way: self.histories[id]
+                .gave_way()
                 .filter(|_| run.is_none())
-                .and_then(|history| history.gave_way.clone()),
+                .map(str::to_owned),
             other_ports: run.map(|run| run.other_ports.clone()).unwrap_or_default(),
-            last_lines: entry
+            last_lines: self.histories[id]
                 .trouble()
                 .map(|trouble| trouble.last_lines.clone())
                 .unwrap_or_default(),

@@ -7,12 +7,12 @@ use bytesize::ByteSize;
 use log::Level;
 
 use super::Supervisor;
-use super::entry::Trouble;
+use super::history::Trouble;
 use super::reactor::AppId;
 use crate::config::{Handoff, human};
 use crate::policy::{Failure, Notice, Trip};
 use crate::process::Exit;
-use crate::protocol::{Lane, StopReason};
+use crate::protocol::{Count, Lane, StopReason};
 use crate::state::LogName;
 
 /// With more apps than this, a line for each at the start would only make as many files.
@@ -26,7 +26,7 @@ impl Supervisor {
 
     /// Makes it the app's last error, and logs it unless it is that already.
     pub(super) fn complain(&mut self, id: AppId, level: Level, error: String) {
-        if self.apps[id]
+        if self.histories[id]
             .trouble()
             .is_none_or(|trouble| trouble.error != error)
         {
@@ -42,11 +42,11 @@ impl Supervisor {
         last_lines: Vec<String>,
     ) -> &mut Trouble {
         self.note(id, level, format_args!("{error}"));
-        self.apps[id].history().trouble.insert(Box::new(Trouble {
+        self.histories[id].set_trouble(Trouble {
             error,
             last_lines,
             until_ready: false,
-        }))
+        })
     }
 
     pub(super) fn announce(&self) {
@@ -69,19 +69,15 @@ impl Supervisor {
         match notice {
             Notice::Ready { after } => {
                 let pid = self.with_pid(id, lane);
-                let entry = &mut self.apps[id];
-                let what = if entry.runs[!lane].is_some() {
+                let what = if self.apps[id].runs[!lane].is_some() {
                     "started a replacement"
                 } else {
                     "woke"
                 };
-                entry
-                    .history()
-                    .trouble
-                    .take_if(|trouble| trouble.until_ready);
+                self.histories[id].clear_suspicion();
                 // Under `connection` each process has its own line.
                 if rules.handoff != Handoff::Connection {
-                    entry.history().counters.start_times.add(after);
+                    self.histories[id].counters.add_start_time(after);
                     self.note(
                         id,
                         Level::Info,
@@ -111,7 +107,9 @@ impl Supervisor {
                 self.record(id, Level::Warn, error, Vec::new());
             }
             Notice::Cut { connections } => {
-                self.apps[id].history().counters.cut += connections as u64;
+                self.histories[id]
+                    .counters
+                    .add(Count::Cut, connections as i64);
                 let connections = count(connections as u64, "connection");
                 self.record(
                     id,
@@ -163,9 +161,11 @@ impl Supervisor {
     fn tell_end(&mut self, id: AppId, lane: Lane, reason: StopReason, clients: u64) {
         self.release(id, lane);
         let rules = self.apps[id].app.settings.clone();
-        let history = self.apps[id].history();
-        history.counters.count_stop(reason);
-        history.gave_way.take_if(|_| reason != StopReason::Pressure);
+        let history = &mut self.histories[id];
+        history.counters.add(Count::Stops(reason), 1);
+        if reason != StopReason::Pressure {
+            history.clear_gave_way();
+        }
         let served = count(clients, "connection");
         let line = match reason {
             StopReason::Idle => Some(format!("asleep after {} idle", limit(rules.idle_timeout))),
@@ -179,10 +179,7 @@ impl Supervisor {
             StopReason::MaxAge => Some(format!("recycled after {} (maxAge)", limit(rules.max_age))),
             StopReason::Exited if rules.handoff == Handoff::Connection => None,
             StopReason::Exited => Some(format!("exited by itself after {served}")),
-            StopReason::Pressure => history
-                .gave_way
-                .as_ref()
-                .map(|why| format!("stopped {why}")),
+            StopReason::Pressure => history.gave_way().map(|why| format!("stopped {why}")),
             StopReason::Requested => Some("stopped on request".to_owned()),
             // The failure has had its line.
             StopReason::Crashed | StopReason::Unhealthy => None,

@@ -5,6 +5,7 @@
 pub mod credentials;
 pub mod daemon;
 pub mod descriptors;
+pub mod heap;
 pub mod inherit;
 pub mod process;
 pub mod seccomp;

@@ -93,12 +93,3 @@ pub fn prefer_short_turns() {
         }
     }
 }
-
-/// Returns freed memory to the kernel.
-pub fn trim_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it has no precondition.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}

@@ -17,7 +17,6 @@ pub mod text;
 use std::fmt;
 use std::io::{self, Write};
 use std::num::NonZeroU64;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use log::{Level, LevelFilter};
@@ -29,7 +28,7 @@ use queue::Queue;
 pub use read::Reader;
 
 use super::Folder;
-use crate::config::App;
+use crate::config::{App, Name};
 
 const FILE_QUEUE_CAP: usize = 8 << 20;
 const FILE_QUEUE_HIGH_WATER: usize = 1 << 20;
@@ -42,7 +41,7 @@ const EVENT: &str = "zso::event";
 /// Which log a line goes to, and the size at which that log rotates.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct LogName {
-    pub app: Arc<str>,
+    pub app: Name,
     pub size: Option<NonZeroU64>,
 }
 
