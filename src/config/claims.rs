@@ -4,6 +4,8 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::app::{Address, Name};
 use super::error::Fault;
 
@@ -16,6 +18,8 @@ enum Slot {
     /// The port, on any IPv4 address.
     PortV4(Protocol, u16),
 }
+
+type Slots = SmallVec<[Slot; 3]>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Protocol {
@@ -38,11 +42,11 @@ impl Claims {
     }
 
     /// What an address needs to be free, and what it takes.
-    fn slots(address: &Address) -> (Vec<Slot>, Vec<Slot>) {
+    fn slots(address: &Address) -> (Slots, Slots) {
         let exact = || Slot::Exact(address.clone());
         match address {
-            Address::Unix(_) => (vec![exact()], vec![exact()]),
-            Address::Tcp(inet) | Address::Udp(inet) if inet.port() == 0 => (Vec::new(), Vec::new()),
+            Address::Unix(_) => (smallvec![exact()], smallvec![exact()]),
+            Address::Tcp(inet) | Address::Udp(inet) if inet.port() == 0 => Default::default(),
             Address::Tcp(inet) | Address::Udp(inet) => {
                 let port = inet.port();
                 let (protocol, at): (_, fn(_) -> _) = match address.is_udp() {
@@ -52,12 +56,12 @@ impl Claims {
                 let all_v4 = Slot::Exact(at(SocketAddr::from(([0u8; 4], port))));
                 let all = Slot::Exact(at(SocketAddr::from(([0u8; 16], port))));
                 let needs = match (inet.is_ipv4(), inet.ip().is_unspecified()) {
-                    (true, true) => vec![Slot::PortV4(protocol, port), all],
-                    (true, false) => vec![exact(), all_v4, all],
-                    (false, true) => vec![Slot::Port(protocol, port)],
-                    (false, false) => vec![exact(), all],
+                    (true, true) => smallvec![Slot::PortV4(protocol, port), all],
+                    (true, false) => smallvec![exact(), all_v4, all],
+                    (false, true) => smallvec![Slot::Port(protocol, port)],
+                    (false, false) => smallvec![exact(), all],
                 };
-                let mut takes = vec![exact(), Slot::Port(protocol, port)];
+                let mut takes: Slots = smallvec![exact(), Slot::Port(protocol, port)];
                 takes.extend(inet.is_ipv4().then_some(Slot::PortV4(protocol, port)));
                 (needs, takes)
             }

@@ -129,7 +129,10 @@ impl Fleet {
         }
         self.fallback_offsets.push(offset_of("fallback"));
 
-        match self.settings.get(&app.settings) {
+        // Comparing is quicker than hashing, and neighbours are often alike.
+        let last = self.apps.last().map(|last| &last.settings);
+        let last = last.filter(|&last| *last == app.settings);
+        match last.or_else(|| self.settings.get(&app.settings)) {
             Some(equal) => app.settings = equal.clone(),
             None => drop(self.settings.insert(app.settings.clone())),
         }

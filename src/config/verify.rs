@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use nix::unistd::{AccessFlags, Uid, eaccess};
 use socket2::{Domain, Socket, Type};
@@ -21,9 +22,15 @@ type EnvFiles<'a> = HashMap<(&'a Path, Option<Uid>), Result<Option<String>, Erro
 /// One message for each problem, naming its app.
 pub fn verify(config: &Config) -> Vec<String> {
     let mut env_files = EnvFiles::new();
+    let mut known = HashMap::new();
     let mut messages = Vec::new();
     for app in &config.apps {
-        let problems = problems(app, &mut env_files);
+        // Apps with equal settings share them, and often a program too.
+        let kind = (Arc::as_ptr(&app.settings), app.command.program());
+        let mut problems = (known.entry(kind))
+            .or_insert_with(|| problems(app, &mut env_files))
+            .clone();
+        problems.extend(address_problems(app));
         messages.extend(
             problems
                 .iter()
@@ -44,7 +51,6 @@ fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
         Ok(path_var) => problems.extend(program(app, path_var).err()),
         Err(error) => problems.push(format!("bad envFile: {error}")),
     }
-    problems.extend(verify_allow_from(app).err());
     let identity = Identity::of(&app.settings);
     problems.extend(
         identity
@@ -58,9 +64,16 @@ fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
                 .map(|error| format!("bad fallback: {error}")),
         );
     }
+    problems
+}
+
+fn address_problems(app: &App) -> Vec<String> {
+    let mut problems = Vec::from_iter(verify_allow_from(app).err());
     for listen in &app.listen {
         if let Address::Unix(path) = &listen.address
             && let Err(cause) = socket(path)
+            // A missing dir has been reported.
+            && (app.settings.dir.is_dir() || !path.starts_with(&app.settings.dir))
         {
             problems.push(format!("cannot listen on {}: {cause}", listen.address));
         }

@@ -22,7 +22,7 @@ use super::tally::{Tallies, Tally};
 use super::unix::{Ownership, SocketPath};
 use crate::config::{Address, Settings};
 use crate::protocol::{Lane, PerLane, Share};
-use crate::sys::descriptors::check_room;
+use crate::sys::descriptors::{check_number, check_room};
 use crate::sys::signals::arrival_signal;
 use crate::sys::socket::{self as sys, Program};
 
@@ -62,7 +62,6 @@ impl Listener {
         state_dir: &Rc<OwnedFd>,
         closing: &[&Listener],
     ) -> io::Result<Listener> {
-        check_room()?;
         let (place, lanes) = match *address {
             Address::Tcp(inet) | Address::Udp(inet) => (
                 Place::Inet(Port {
@@ -73,6 +72,7 @@ impl Listener {
                 PerLane::default(),
             ),
             Address::Unix(ref path) => {
+                check_room()?;
                 let mut path = SocketPath::new(path, settings.socket_mode, owner, state_dir)?;
                 let lanes = PerLane(path.bind_lanes()?.0.map(Some));
                 (Place::Unix(Box::new(path)), lanes)
@@ -204,6 +204,10 @@ impl Listener {
             return Ok(None);
         };
         let socket = port.socket()?;
+        // An address that is served gets its further lanes even from the reserve.
+        if self.lanes.0.iter().all(Option::is_none) {
+            check_number(socket.as_fd())?;
+        }
         if self.is_filtered() {
             sys::attach(
                 socket.as_fd(),

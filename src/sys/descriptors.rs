@@ -4,21 +4,21 @@
 //! a descriptor for long, and can wait or fail instead, asks here first.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open};
 use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::stat::Mode;
 
 const RESERVE: u64 = 32;
 
 /// Fails as the kernel would if the reserve were not there.
 pub fn check_room() -> io::Result<()> {
-    // A new descriptor gets the lowest free number.
-    let lowest_free =
-        open("/", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?.as_raw_fd() as u64;
-    match lowest_free + RESERVE < getrlimit(Resource::RLIMIT_NOFILE)?.0 {
+    check_number(io::stdin().as_fd().try_clone_to_owned()?.as_fd())
+}
+
+/// The same, for what can be closed again. A new descriptor has the lowest free number.
+pub fn check_number(new: BorrowedFd<'_>) -> io::Result<()> {
+    match new.as_raw_fd() as u64 + RESERVE < getrlimit(Resource::RLIMIT_NOFILE)?.0 {
         true => Ok(()),
         false => Err(Errno::EMFILE.into()),
     }
