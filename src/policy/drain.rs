@@ -10,6 +10,8 @@ use crate::protocol::{Connection, Stage};
 
 /// How long a handshake that began before the drain may hold it.
 const HANDSHAKE: Duration = Duration::from_secs(1);
+/// For how long a drain that began at a calm moment is expected to end at once.
+const BRIEF: Duration = Duration::from_millis(5);
 const LONGEST_PERIOD: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
@@ -17,8 +19,11 @@ pub struct Drain {
     began: Instant,
     /// Since when a client or a user has been waiting for the drain to end.
     awaited_since: Option<Instant>,
-    /// The handshakes that were under way at the first look. Later ones are on the other lane.
+    /// The handshakes that were under way at the first full look. Later ones are on the other lane.
     handshakes: Option<HashSet<u64>>,
+    /// Its looks need only show that no connection is open. Clients wait through each full look,
+    /// and the one at the suspended instance has to be made anyway.
+    pub cursory: bool,
     look_at: Instant,
 }
 
@@ -31,11 +36,12 @@ pub enum Progress {
 }
 
 impl Drain {
-    pub fn new(now: Instant) -> Drain {
+    pub fn new(now: Instant, manner: Manner) -> Drain {
         Drain {
             began: now,
             awaited_since: None,
             handshakes: None,
+            cursory: manner == Manner::Calm,
             look_at: now,
         }
     }
@@ -56,11 +62,11 @@ impl Drain {
     ) -> Progress {
         self.look_at = turn.backoff(self.began, LONGEST_PERIOD);
         let mut half_open = connections.iter().filter(|c| !c.is_open()).map(|c| c.id);
-        let handshakes = self
-            .handshakes
-            .get_or_insert_with(|| half_open.clone().collect());
-        let shaking =
-            turn.now < self.began + HANDSHAKE && half_open.any(|id| handshakes.contains(&id));
+        let shaking = !self.cursory && {
+            let handshakes = (self.handshakes).get_or_insert_with(|| half_open.clone().collect());
+            turn.now < self.began + HANDSHAKE && half_open.any(|id| handshakes.contains(&id))
+        };
+        self.cursory &= turn.now < self.began + BRIEF;
         let unfinished = connections
             .iter()
             .filter(|connection| self.is_held_by(connection, manner, turn))

@@ -9,7 +9,7 @@ use super::jobs::Purpose;
 use super::reactor::AppId;
 use super::{Owner, Supervisor};
 use crate::config::Handoff;
-use crate::policy::News;
+use crate::policy::{Event, News};
 use crate::process::{Death, Tree};
 use crate::protocol::Lane;
 
@@ -38,6 +38,7 @@ impl Supervisor {
         if !all {
             tree.suspend();
             run.suspended = tree;
+            self.suspending.insert(id);
         }
         all
     }
@@ -149,7 +150,11 @@ impl Supervisor {
         self.report_if_gone(id, lane, false);
     }
 
-    pub(super) fn reap(&mut self) {
+    /// A child has ended, or has stopped or gone on.
+    pub(super) fn on_child_signal(&mut self) {
+        for id in take(&mut self.suspending) {
+            self.post(id, Event::Nudge);
+        }
         for death in self.family.reap() {
             let owner = if death.gone {
                 self.owners.remove(&death.tag)

@@ -191,7 +191,7 @@ impl Supervisor {
     }
 
     /// Finds the address of the client that woke the instance, while that starts. It is only
-    /// for show, so it gets at most a tenth of the loop's time.
+    /// for show, so it gets at most a fiftieth of the loop's time.
     fn look_up_waker(&mut self, id: AppId, lane: Lane) {
         let (entry, now) = (&mut self.apps[id], Instant::now());
         let Some(run) = &mut entry.runs[lane] else {
@@ -210,7 +210,7 @@ impl Supervisor {
             let seen = listener.connections(&self.diag).unwrap_or_default();
             peer = seen.iter().find_map(|seen| seen.peer);
             self.listing_cost = now.elapsed();
-            self.next_lookup = now + self.listing_cost * 10;
+            self.next_lookup = now + self.listing_cost * 50;
         }
         run.woken_by = Waker::Client(match peer {
             Some(Peer::Inet(peer)) => peer.to_string(),

@@ -96,6 +96,8 @@ pub struct Supervisor {
     histories: Histories,
     /// The apps that have an instance.
     awake: BTreeSet<AppId>,
+    /// The apps whose processes have been told to stand still since the last SIGCHLD.
+    suspending: BTreeSet<AppId>,
     /// What the apps' policies have yet to hear.
     events: VecDeque<(AppId, Event)>,
     /// How many instances have been started.
@@ -174,6 +176,7 @@ impl Supervisor {
             apps: Slab::new(),
             histories: Histories::default(),
             awake: BTreeSet::new(),
+            suspending: BTreeSet::new(),
             events: VecDeque::new(),
             serial: 0,
             fleet: Fleet::new(config.limits, config.self_preservation),
@@ -289,7 +292,7 @@ impl Supervisor {
     fn on_signals(&mut self) {
         for signal in self.signals.pending().collect::<Vec<_>>() {
             match signal {
-                SIGCHLD => self.reap(),
+                SIGCHLD => self.on_child_signal(),
                 SIGHUP if self.has_terminal && has_terminal() == Some(false) => {
                     self.shut_down(Haste::Drain)
                 }

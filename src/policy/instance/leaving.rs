@@ -80,7 +80,7 @@ impl Instance {
             return;
         }
         turn.steer_away_from(self.lane);
-        self.phase = Phase::Draining(Drain::new(turn.now));
+        self.phase = Phase::Draining(Drain::new(turn.now, doom.manner));
         if doom.manner == Manner::IfIdle {
             self.suspend(turn);
         } else {
@@ -147,7 +147,8 @@ impl Instance {
 
     /// A running app could accept between the last look and the signal; a suspended one cannot.
     fn suspend(&mut self, turn: &mut Turn<'_>) {
-        if let Phase::Draining(drain) = &self.phase {
+        if let Phase::Draining(drain) = &mut self.phase {
+            drain.cursory = false;
             self.phase = Phase::Suspending {
                 drain: drain.clone(),
                 since: turn.now,

@@ -201,7 +201,9 @@ impl Instance {
     /// How much a look at its connections has to show.
     pub fn depth(&self, now: Instant, rules: &Settings) -> Depth {
         let has_aged = after(self.began, rules.max_age).is_some_and(|at| now >= at);
-        if !matches!(self.phase, Phase::Running) || rules.quiet_timeout.is_some() {
+        if matches!(&self.phase, Phase::Draining(drain) if drain.cursory) {
+            Depth::Turnover
+        } else if !matches!(self.phase, Phase::Running) || rules.quiet_timeout.is_some() {
             Depth::AllConnections
         } else if has_aged || self.recycle.deadline(rules).is_some() {
             Depth::Turnover
