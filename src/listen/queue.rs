@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nix::poll::PollFlags;
+use nix::unistd::geteuid;
 use socket2::{Domain, Socket, Type};
 
 use super::diag::Diag;
@@ -27,6 +28,8 @@ impl Listener {
         Queue {
             datagrams: self.is_udp(),
             divisible: !self.is_unix(),
+            // Only root can connect to a Unix socket as another user.
+            personal: self.is_unix() && !geteuid().is_root(),
             ..self.tallies.look(lane, length)
         }
     }

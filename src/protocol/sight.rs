@@ -80,6 +80,8 @@ pub struct Queue {
     pub blind: bool,
     /// The clients are datagrams: their number is a guess, and zso cannot probe or relay.
     pub datagrams: bool,
+    /// zso may be unable to pass its clients on in their own name.
+    pub personal: bool,
     /// The address can send a share of its clients to each lane.
     pub divisible: bool,
 }

@@ -123,3 +123,22 @@ fn stop_after_a_kill_ends_the_old_apps_and_signals_no_stranger() {
     assert_eq!(its_web.get("/").pid(), its_app);
     neighbour.stop();
 }
+
+#[test]
+fn a_client_that_was_queued_at_a_crash_is_served_though_a_later_one_came_to_the_other_lane() {
+    for (project, web) in Project::of_each_transport() {
+        let command = "(trap '' TERM; sleep 1000) & exec test-server --bind";
+        project.declare(&format!("{command} {web}"), &web, "stopTimeout = 1");
+        project.start();
+        let pid = web.get("/").pid();
+        processes::signal(pid, Signal::SIGSTOP);
+        wait_until("it to stop", || {
+            processes::read(pid, "status").contains("State:\tT")
+        });
+        let queued = web.send("/");
+        processes::signal(pid, Signal::SIGKILL);
+        project.wait_for_state("web", "draining");
+        assert_ne!(web.get("/").pid(), pid);
+        assert_eq!(queued.reply().status, 200, "on {web}");
+    }
+}

@@ -134,8 +134,8 @@ impl Facts {
             .take_if(|waking| waking.want.is_none() && waking.rest_until.is_none());
     }
 
-    /// Clients are on the back lane if their handshake was in flight when zso steered, or if
-    /// they were held back until the instance was ready.
+    /// Clients are on the back lane if their handshake was in flight when zso steered, if
+    /// their instance crashed, or if they were held back until the instance was ready.
     fn pass_stragglers(&mut self, front: Lane, sight: &Sight, turn: &mut Turn<'_>) {
         let Some(instance) = self.instances[front]
             .as_mut()
@@ -144,11 +144,10 @@ impl Facts {
             return;
         };
         instance.touch(turn);
-        if sight
-            .lane(!front)
-            .any(|queue| queue.waiting > 0 && queue.datagrams)
-        {
-            // A relayed datagram would lose its sender, so the next instance gets that lane.
+        let needs_zso = turn.rules.holds_clients_back() || turn.rules.handoff.zso_accepts();
+        let mut queues = sight.lane(!front).filter(|queue| queue.waiting > 0);
+        if queues.any(|queue| queue.datagrams || queue.personal && !needs_zso) {
+            // A relay would lose the sender, so the next instance gets that lane.
             instance.condemn(Doom::requested(Manner::Patient), turn);
             instance.leave(turn);
         } else {
