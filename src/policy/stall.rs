@@ -1,8 +1,9 @@
-//! Notices a queue that a running instance does not take from, so that no client waits for good.
+//! Notices a queue that running instances do not take from, so that no client waits for good.
 
 use std::time::{Duration, Instant};
 
-use crate::protocol::Queue;
+use super::{Action, Turn};
+use crate::protocol::{Lane, Queue, Sight};
 
 /// How long clients wait at an address that the instance is known not to serve.
 const SHUNNED_PATIENCE: Duration = Duration::from_millis(250);
@@ -55,5 +56,49 @@ impl Stall {
             self.service = Service::Shunned;
         }
         Some(known)
+    }
+}
+
+/// The addresses whose clients an instance has left behind, and since when. A [`Stall`] ends with
+/// its instance, so it misses those that one short-lived instance after another passes over.
+#[derive(Debug, Default)]
+pub struct Leftovers(Vec<(usize, Instant)>);
+
+impl Leftovers {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Forgets those that have gone, or whose queue an instance has taken from.
+    pub fn see(&mut self, sight: &Sight, has_instance: impl Fn(Lane) -> bool) {
+        self.0.retain(|&(address, _)| {
+            sight.queues.get(address).is_some_and(|queues| {
+                queues.0.iter().any(|queue| queue.waiting > 0)
+                    && !Lane::BOTH
+                        .into_iter()
+                        .any(|lane| queues[lane].moved && has_instance(lane))
+            })
+        });
+    }
+
+    /// The lane's instance has been ready, and has ended.
+    pub fn pass_over(&mut self, lane: Lane, sight: &Sight, turn: &mut Turn<'_>) {
+        for (address, _) in sight
+            .lane(lane)
+            .enumerate()
+            .filter(|(_, queue)| queue.waiting > 0)
+        {
+            match self.0.iter().position(|&(known, _)| known == address) {
+                None => self.0.push((address, turn.now)),
+                Some(index) if turn.has_passed(self.0[index].1, turn.rules.start_timeout) => {
+                    self.0.swap_remove(index);
+                    turn.act(Action::Refuse {
+                        lane,
+                        address: Some(address),
+                    });
+                }
+                Some(_) => {}
+            }
+        }
     }
 }

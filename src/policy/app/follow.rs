@@ -50,6 +50,12 @@ impl Facts {
             self.note_failure(lane, turn);
         }
         if let Some(reason) = ended {
+            if ready && sight.waiting(lane) > 0 {
+                self.waking
+                    .get_or_insert_default()
+                    .leftovers
+                    .pass_over(lane, sight, turn);
+            }
             self.instances[lane] = None;
             self.last_stop = Some(reason);
             self.cleaning += u8::from(turn.hook(lane, Hook::Stopped, Some(reason)));

@@ -14,6 +14,7 @@ use super::breaker::Breaker;
 use super::doom::{Doom, Manner};
 use super::fleet::{Presence, Verdict, Want};
 use super::instance::Instance;
+use super::stall::Leftovers;
 use super::{Action, Depth, Event, Failure, Haste, Steering, Turn, earliest};
 use crate::config::{Handoff, Settings};
 use crate::protocol::{AppState, BreakerState, Lane, Order, PerLane, Share, StopReason};
@@ -41,6 +42,7 @@ struct Waking {
     want: Option<Want>,
     /// `keepAwake` starts no instance before this time.
     rest_until: Option<Instant>,
+    leftovers: Leftovers,
 }
 
 #[derive(Debug, Default)]
@@ -54,6 +56,8 @@ struct Facts {
     /// The `stopped` hooks that are running.
     cleaning: u8,
     room: Option<Room>,
+    /// The lane that clients were last relayed to, until its queues have emptied.
+    relayed_to: Option<Lane>,
     waking: Option<Box<Waking>>,
     /// An app has at most one instance on each lane.
     instances: PerLane<Option<Box<Instance>>>,
@@ -291,6 +295,11 @@ impl Facts {
             Event::Verdict(verdict) => self.submit(verdict, turn),
             Event::Seen(sight) => {
                 let had_instance = self.all().next().is_some();
+                if let Some(waking) = &mut self.waking {
+                    waking
+                        .leftovers
+                        .see(&sight, |lane| self.instances[lane].is_some());
+                }
                 for lane in Lane::BOTH {
                     self.follow(lane, &sight, turn);
                 }

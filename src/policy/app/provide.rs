@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Facts, Room, Waking, Wish, overlaps};
+use super::{Facts, Room, Wish, overlaps};
 use crate::config::Settings;
 use crate::policy::doom::{Doom, Manner};
 use crate::policy::fleet::Want;
@@ -21,7 +21,10 @@ impl Facts {
             self.summoned = false;
         }
         let unattended = |lane: &Lane| self.instances[*lane].is_none() && sight.waiting(*lane) > 0;
-        let unattended: Vec<Lane> = [front, !front].into_iter().filter(unattended).collect();
+        // A relay puts clients at the end of a queue. Were that repeated, they might never be served.
+        self.relayed_to.take_if(|lane| sight.waiting(*lane) == 0);
+        let first = self.relayed_to.unwrap_or(front);
+        let unattended: Vec<Lane> = [first, !first].into_iter().filter(unattended).collect();
         let staying = Lane::BOTH.into_iter().find(|&lane| {
             self.instances[lane]
                 .as_ref()
@@ -37,6 +40,9 @@ impl Facts {
                     lane,
                     address: None,
                 }));
+            if let Some(waking) = &mut self.waking {
+                waking.leftovers = Default::default();
+            }
             self.watch_breaker(sight, turn);
             return self.set_want(None);
         }
@@ -101,7 +107,7 @@ impl Facts {
 
         turn.steer(steer_to, Share::NONE);
         if turn.rules.holds_clients_back() && sight.waiting(lane) > 0 && !self.sealed {
-            turn.act(Action::Relay(lane));
+            self.relay(lane, turn);
         }
         self.breaker.attempt(now);
         let instance = self.instances[lane].insert(Box::new(Instance::start(lane, sight, turn)));
@@ -109,12 +115,8 @@ impl Facts {
             instance.condemn(Doom::retiring(haste), turn);
         }
         (self.wish, self.summoned) = (Wish::Serve, false);
-        self.waking = turn.rules.keep_awake.then(|| {
-            Box::new(Waking {
-                want: None,
-                rest_until: Some(now + REST),
-            })
-        });
+        self.waking.get_or_insert_default().rest_until = turn.rules.keep_awake.then(|| now + REST);
+        self.set_want(None);
     }
 
     fn is_out_of_service(&self) -> bool {
@@ -130,8 +132,9 @@ impl Facts {
         if want.is_some() || self.waking.is_some() {
             self.waking.get_or_insert_default().want = want;
         }
-        self.waking
-            .take_if(|waking| waking.want.is_none() && waking.rest_until.is_none());
+        self.waking.take_if(|waking| {
+            waking.want.is_none() && waking.rest_until.is_none() && waking.leftovers.is_empty()
+        });
     }
 
     /// Clients are on the back lane if their handshake was in flight when zso steered, if
@@ -151,8 +154,13 @@ impl Facts {
             instance.condemn(Doom::requested(Manner::Patient), turn);
             instance.leave(turn);
         } else {
-            turn.act(Action::Relay(!front));
+            self.relay(!front, turn);
         }
+    }
+
+    fn relay(&mut self, from: Lane, turn: &mut Turn<'_>) {
+        self.relayed_to = Some(!from);
+        turn.act(Action::Relay(from));
     }
 
     /// Where zso accepts, an instance can outlive the breaker's opening, and must get no client.

@@ -12,7 +12,7 @@ use fastrand::Rng;
 
 use super::site::{Outcome, Request, Server, Site};
 use super::world::{Sabotage, World};
-use super::{keep_alive, ms, secs};
+use super::{keep_alive, ms, request, secs};
 use crate::config::{
     BreakerRules, Check, Command, Handoff, Health, Hook, Limits, Priority, Ready, Settings,
 };
@@ -210,6 +210,9 @@ fn breach(seed: u64, sabotage: Option<Sabotage>) -> Result<(), String> {
         )
     });
     let mut world = World::of(sites.collect(), any_limits(dice));
+    for site in &mut world.sites {
+        site.is_unix = dice.u32(..6) == 0;
+    }
     (world.dice, world.races, world.sabotage) = (dice.fork(), pick(dice, &[0, 0, 3]), sabotage);
     (0..STEPS).for_each(|_| step(&mut world, dice));
     world.races = 0;
@@ -221,38 +224,56 @@ fn breach(seed: u64, sabotage: Option<Sabotage>) -> Result<(), String> {
             .iter_mut()
             .for_each(|site| site.events.push_back(Event::Retire(Haste::Drain)));
     }
-    // Its clients, and its end as one more.
-    let left = |site: &Site| {
-        let waiting = site
-            .clients
-            .iter()
-            .filter(|client| client.outcome.is_none())
-            .count();
-        waiting + usize::from(retires && (site.is_awake() || !site.app.has_retired()))
-    };
-    while world.sites.iter().any(|site| left(site) > 0) {
-        let before: Vec<_> = world.sites.iter().map(left).collect();
-        world.run_until(LONGEST_WAIT, |world| {
-            world.sites.iter().all(|site| left(site) == 0)
-        });
-        world.breach().map_or(Ok(()), Err)?;
-        if let Some((site, _)) = world
-            .sites
-            .iter()
-            .zip(before)
-            .find(|&(site, before)| before > 0 && left(site) == before)
-        {
-            return Err(format!(
-                "a client or a stop was left waiting: {:#?}",
-                site.app
-            ));
-        }
+    if dice.u32(..3) == 0 {
+        let pause = span(dice) + ms(200);
+        catches_up(&mut world, retires, |world| {
+            for app in 0..world.sites.len() {
+                world.connect_to(app, request(ms(dice.u64(..100))));
+            }
+            world.run(pause);
+        })?;
     }
-    world.breach().map_or(Ok(()), Err)?;
+    catches_up(&mut world, retires, |world| world.run(secs(1)))?;
     if !retires {
         recovers(&mut world, dice)?;
     }
     rests(&mut world)
+}
+
+/// Every client that has come so far gets its answer or the fallback, and each app that
+/// `retires` ends, whatever goes on `meanwhile`.
+fn catches_up(
+    world: &mut World,
+    retires: bool,
+    mut meanwhile: impl FnMut(&mut World),
+) -> Result<(), String> {
+    world.run(Duration::ZERO);
+    let come: Vec<_> = world.sites.iter().map(|site| site.clients.len()).collect();
+    // Its clients, and its end as one more.
+    let left = |world: &World, app: usize| {
+        let site = &world.sites[app];
+        let waiting = (0..come[app]).filter(|&client| site.outcome(client).is_none());
+        waiting.count() + usize::from(retires && (site.is_awake() || !site.app.has_retired()))
+    };
+    let mut progress = vec![(usize::MAX, world.now); come.len()];
+    loop {
+        world.breach().map_or(Ok(()), Err)?;
+        for (app, (fewest, since)) in progress.iter_mut().enumerate() {
+            let left = left(world, app);
+            if left < *fewest {
+                (*fewest, *since) = (left, world.now);
+            } else if left > 0 && world.now >= *since + LONGEST_WAIT {
+                let policy = &world.sites[app].app;
+                return Err(format!(
+                    "app {app}: a client or a stop was left waiting: {policy:#?}"
+                ));
+            }
+        }
+        if (0..come.len()).all(|app| left(world, app) == 0) {
+            return Ok(());
+        }
+        meanwhile(world);
+    }
 }
 
 /// Once told to sleep, the apps leave no process and no timer.

@@ -252,6 +252,10 @@ impl World {
             } else if depth == Depth::AnyConnection && held.first().is_some_and(Connection::is_open)
             {
                 held.truncate(1);
+            } else if depth == Depth::Turnover {
+                held.retain(Connection::is_open);
+                held.iter_mut()
+                    .for_each(|held| *held = Connection::unanswered(held.id));
             }
         }
         if self.dice.u32(..100) < self.races {

@@ -84,6 +84,8 @@ pub struct Site {
     pub app: App,
     pub rules: Arc<Settings>,
     pub server: Server,
+    /// Its sockets are Unix ones, and zso is not root.
+    pub is_unix: bool,
     pub starts: usize,
     pub notices: Vec<Notice>,
     pub hooks: Vec<Hook>,
@@ -110,6 +112,7 @@ impl Site {
             app,
             rules: Arc::new(rules),
             server,
+            is_unix: false,
             starts: 0,
             notices,
             hooks,
@@ -169,8 +172,9 @@ impl Site {
         } else {
             self.front
         };
+        let latency = request.latency * u32::from(!self.is_unix);
         self.handshakes
-            .extend((!self.sealed).then_some((now + request.latency, lane, client)));
+            .extend((!self.sealed).then_some((now + latency, lane, client)));
         client
     }
 
@@ -333,7 +337,8 @@ impl Site {
         let queue = |socket: &mut Socket| Queue {
             waiting: socket.queue.iter().flatten().count() as u32,
             moved: std::mem::take(&mut socket.moved),
-            divisible: true,
+            divisible: !self.is_unix,
+            personal: self.is_unix,
             ..Queue::default()
         };
         let queues = self
