@@ -56,8 +56,9 @@ struct Facts {
     /// The `stopped` hooks that are running.
     cleaning: u8,
     room: Option<Room>,
-    /// The lane that clients were last relayed to, until its queues have emptied.
-    relayed_to: Option<Lane>,
+    /// The lane that gets the next instance while clients wait there: they have been passed over
+    /// or relayed to the end of a queue, and would starve if that were repeated.
+    owed: Option<Lane>,
     waking: Option<Box<Waking>>,
     /// An app has at most one instance on each lane.
     instances: PerLane<Option<Box<Instance>>>,

@@ -13,6 +13,13 @@ use crate::protocol::{BreakerState, Lane, Share, Sight, StopReason};
 /// The least time between two starts that only `keepAwake` asks for.
 const REST: Duration = Duration::from_secs(1);
 
+/// Whether the lane's clients can be relayed without loss of the sender, or have to be anyway.
+fn can_relay(lane: Lane, sight: &Sight, rules: &Settings) -> bool {
+    let needs_zso = rules.holds_clients_back() || rules.handoff.zso_accepts();
+    let mut queues = sight.lane(lane).filter(|queue| queue.waiting > 0);
+    !queues.any(|queue| queue.datagrams || queue.personal && !needs_zso)
+}
+
 impl Facts {
     /// `had_instance` is whether the app had one before this look.
     pub(super) fn provide(&mut self, sight: &Sight, had_instance: bool, turn: &mut Turn<'_>) {
@@ -21,9 +28,8 @@ impl Facts {
             self.summoned = false;
         }
         let unattended = |lane: &Lane| self.instances[*lane].is_none() && sight.waiting(*lane) > 0;
-        // A relay puts clients at the end of a queue. Were that repeated, they might never be served.
-        self.relayed_to.take_if(|lane| sight.waiting(*lane) == 0);
-        let first = self.relayed_to.unwrap_or(front);
+        self.owed.take_if(|lane| sight.waiting(*lane) == 0);
+        let first = self.owed.unwrap_or(front);
         let unattended: Vec<Lane> = [first, !first].into_iter().filter(unattended).collect();
         let staying = Lane::BOTH.into_iter().find(|&lane| {
             self.instances[lane]
@@ -40,7 +46,9 @@ impl Facts {
                     lane,
                     address: None,
                 }));
-            if let Some(waking) = &mut self.waking {
+            if self.all().next().is_none()
+                && let Some(waking) = &mut self.waking
+            {
                 waking.leftovers = Default::default();
             }
             self.watch_breaker(sight, turn);
@@ -106,8 +114,16 @@ impl Facts {
         }
 
         turn.steer(steer_to, Share::NONE);
-        if turn.rules.holds_clients_back() && sight.waiting(lane) > 0 && !self.sealed {
-            self.relay(lane, turn);
+        let other = !steer_to;
+        if self.instances[other].is_none() && sight.waiting(other) > 0 {
+            // Behind those who are owed an instance, the later ones join the same queue.
+            let follows = other == front
+                && !turn.rules.handoff.zso_accepts()
+                && can_relay(other, sight, turn.rules);
+            self.owed = Some(other);
+            if (follows || turn.rules.holds_clients_back()) && !self.sealed {
+                self.relay(other, turn);
+            }
         }
         self.breaker.attempt(now);
         let instance = self.instances[lane].insert(Box::new(Instance::start(lane, sight, turn)));
@@ -147,19 +163,24 @@ impl Facts {
             return;
         };
         instance.touch(turn);
-        let needs_zso = turn.rules.holds_clients_back() || turn.rules.handoff.zso_accepts();
-        let mut queues = sight.lane(!front).filter(|queue| queue.waiting > 0);
-        if queues.any(|queue| queue.datagrams || queue.personal && !needs_zso) {
-            // A relay would lose the sender, so the next instance gets that lane.
+        if !can_relay(!front, sight, turn.rules) {
+            // The next instance gets that lane.
             instance.condemn(Doom::requested(Manner::Patient), turn);
             instance.leave(turn);
         } else {
+            // The seal waits for a look that shows them gone, and the instance may not live long.
+            if self.retiring.is_some() && !self.sealed {
+                instance.glance_soon(turn);
+            }
             self.relay(!front, turn);
         }
     }
 
     fn relay(&mut self, from: Lane, turn: &mut Turn<'_>) {
-        self.relayed_to = Some(!from);
+        // Where zso accepts, it takes them from where they are.
+        if !turn.rules.handoff.zso_accepts() {
+            self.owed = Some(!from);
+        }
         turn.act(Action::Relay(from));
     }
 

@@ -27,6 +27,10 @@ impl Member {
         self.presence.awake && !self.presence.staying && self.presence.want.is_none()
     }
 
+    fn has_timed_out(&self, want: Want, now: Instant) -> bool {
+        (self.rules.start_timeout).is_some_and(|timeout| now >= want.since + timeout)
+    }
+
     fn may_be_asked(&self, now: Instant) -> bool {
         self.presence.staying && self.asked_at.is_none_or(|at| now >= at + SETTLE)
     }
@@ -50,10 +54,12 @@ impl Fleet {
             return None;
         }
         let favourite = self.favourite(now);
-        wants.sort_by_key(|&(app, want, priority)| {
+        wants.sort_by_cached_key(|&(app, want, priority)| {
+            // Or more important apps that keep starting would take every slot.
+            let is_overdue = want.urgent && self.members[&app].has_timed_out(want, now);
             (
                 Reverse(want.urgent),
-                Reverse(priority),
+                Reverse(if is_overdue { Priority::High } else { priority }),
                 Some(app) != favourite,
                 want.since,
             )
@@ -163,9 +169,7 @@ impl Fleet {
             };
 
             let is_limit = matches!(obstacle, Obstacle::Limit(_));
-            let timed_out = rules
-                .start_timeout
-                .is_some_and(|timeout| now >= want.since + timeout);
+            let timed_out = self.members[&app].has_timed_out(want, now);
             if want.urgent
                 && (is_limit && priority == Priority::Low && !passing
                     || timed_out && (is_limit || !passing))

@@ -56,6 +56,11 @@ impl Instance {
         }
     }
 
+    pub fn glance_soon(&mut self, turn: &Turn<'_>) {
+        let soon = turn.backoff(self.ready_at.unwrap_or(self.began), GLANCE_BUSY);
+        self.glance_at = self.glance_at.min(soon);
+    }
+
     pub fn renew_lease(&mut self) {
         self.lease = None;
     }

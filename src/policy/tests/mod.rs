@@ -243,6 +243,46 @@ fn newcomers_do_not_overtake_a_relayed_client_again_at_each_restart() {
 }
 
 #[test]
+fn the_lane_of_relayed_clients_does_not_starve_the_other() {
+    let mut world = World::new(
+        Settings::default(),
+        Server {
+            quota: Some(1),
+            ..server()
+        },
+    );
+    (0..2).for_each(|_| _ = world.connect(request(secs(1))));
+    for round in 0..30 {
+        // From the third on, each instance is told to go before it is ready.
+        world.run(ms(if round < 2 { 500 } else { 50 }));
+        (0..2).for_each(|_| _ = world.connect(request(secs(1))));
+        world.feed(Event::Order(Order::Restart));
+        (0..2).for_each(|_| _ = world.connect(request(secs(1))));
+        let starts = world.starts;
+        while world.starts == starts {
+            world.run(ms(10));
+        }
+    }
+    (0..20).for_each(|client| _ = served(&world, client));
+}
+
+#[test]
+fn a_straggler_is_served_though_each_instance_ends_before_it_can_be_relayed() {
+    let mut world = running(Settings::default(), server());
+    let straggler = world.connect(Request {
+        latency: secs(3),
+        ..request(Duration::ZERO)
+    });
+    world.server.quota = Some(1);
+    world.feed(Event::Order(Order::Restart));
+    for _ in 0..100 {
+        world.connect(request(Duration::ZERO));
+        world.run(ms(50));
+    }
+    served(&world, straggler);
+}
+
+#[test]
 fn three_failed_starts_open_the_breaker_and_a_trial_closes_it() {
     for clean in [false, true] {
         let mut world = World::new(

@@ -14,7 +14,9 @@ impl Site {
     pub fn act(&mut self, action: Action, now: Instant) {
         match action {
             Action::Look(_) | Action::Remind(_) => {}
-            Action::Steer(lane, share) => (self.front, self.share) = (lane, share),
+            Action::Steer(lane, share) => {
+                (self.front, self.share, self.reaches_over) = (lane, share, None)
+            }
             Action::Seal => self.sealed = true,
             Action::Start(lane) => self.start(lane, now),
             Action::Refuse { lane, address } => {
@@ -24,6 +26,9 @@ impl Site {
                             Some(Outcome::Fallback(now - self.clients[client].came));
                     }
                 }
+            }
+            Action::Relay(lane) if self.rules.handoff.zso_accepts() => {
+                self.reaches_over = Some(!lane)
             }
             Action::Relay(lane) => {
                 let stragglers: Vec<_> = self

@@ -98,6 +98,8 @@ pub struct Site {
     front: Lane,
     share: Share,
     sealed: bool,
+    /// Where zso accepts: the lane whose instance gets the other's clients after its own.
+    reaches_over: Option<Lane>,
     sockets: [PerLane<Socket>; ADDRESSES],
     handshakes: Vec<(Instant, Lane, usize)>,
     /// The ends of hooks and checks, each for the instance with a number or for the app.
@@ -123,6 +125,7 @@ impl Site {
             front: Lane::A,
             share: Share::NONE,
             sealed: false,
+            reaches_over: None,
             sockets,
             handshakes,
             jobs,
@@ -258,12 +261,19 @@ impl Site {
         }
         let zso_accepts = self.rules.handoff.zso_accepts();
         let forks = self.rules.handoff == Handoff::Connection;
-        for socket in self
-            .sockets
-            .iter_mut()
-            .take(if zso_accepts { ADDRESSES } else { 1 })
-            .map(|lanes| &mut lanes[lane])
+        self.reaches_over.take_if(|to| {
+            self.sockets
+                .iter()
+                .all(|lanes| lanes[!*to].queue.is_empty())
+        });
+        let lanes = [lane, !lane]
+            .into_iter()
+            .take(1 + usize::from(self.reaches_over == Some(lane)));
+        let addresses = if zso_accepts { ADDRESSES } else { 1 };
+        for (from, address) in
+            lanes.flat_map(|from| (0..addresses).map(move |address| (from, address)))
         {
+            let socket = &mut self.sockets[address][from];
             while booted
                 && !server.never_accepts
                 && server.quota != Some(process.accepted)
@@ -326,6 +336,7 @@ impl Site {
         let Some(process) = self.processes[lane].take() else {
             return;
         };
+        self.reaches_over.take_if(|to| *to == lane);
         for (client, _) in process.held {
             self.clients[client].outcome.get_or_insert(Outcome::Lost);
         }
