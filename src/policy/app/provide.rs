@@ -187,10 +187,11 @@ impl Facts {
     /// Where zso accepts, an instance can outlive the breaker's opening, and must get no client.
     fn watch_breaker(&mut self, sight: &Sight, turn: &mut Turn<'_>) {
         for lane in Lane::BOTH {
-            let has_clients = sight.waiting(lane) > 0
-                && self.instances[lane]
-                    .as_ref()
-                    .is_some_and(|i| i.can_accept());
+            // The clients of a lane with no instance go to the other's.
+            let instance = self.instances[lane]
+                .as_ref()
+                .or(self.instances[!lane].as_ref());
+            let has_clients = sight.waiting(lane) > 0 && instance.is_some_and(|i| i.can_accept());
             if has_clients
                 && turn.rules.handoff.zso_accepts()
                 && self.breaker.state() == BreakerState::Open

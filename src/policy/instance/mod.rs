@@ -213,7 +213,7 @@ impl Instance {
             .connections
             .as_ref()
             .map(|connections| &*connections[lane]);
-        self.see_queues(sight, turn);
+        self.see_queues(sight, alone, turn);
         self.see_readiness(sight, turn);
         if let Some(reason) = self.see_exit(sight, turn) {
             let clients = self.recycle.clients.saturating_sub(waiting.into());

@@ -87,9 +87,19 @@ impl Instance {
         }
     }
 
-    pub(super) fn see_queues(&mut self, sight: &Sight, turn: &mut Turn<'_>) {
+    pub(super) fn see_queues(&mut self, sight: &Sight, alone: bool, turn: &mut Turn<'_>) {
         self.stalls.resize(sight.queues.len(), Default::default());
-        for (index, queue) in sight.lane(self.lane).enumerate() {
+        // Where zso accepts, it leaves the other lane's clients there until it can pass them on.
+        let takes_both = alone
+            && turn.rules.handoff.zso_accepts()
+            && turn.front() == self.lane
+            && !self.is_leaving();
+        for (index, queues) in sight.queues.iter().enumerate() {
+            let mut queue = queues[self.lane];
+            if takes_both {
+                queue.waiting += queues[!self.lane].waiting;
+                queue.moved |= queues[!self.lane].moved;
+            }
             self.stalls[index].see(queue, turn.now);
             if queue.blind || queue.waiting > 0 {
                 self.touch(turn);

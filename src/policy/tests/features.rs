@@ -7,13 +7,11 @@ use std::time::Duration;
 use super::site::{Outcome, Request, Server, Site};
 use super::world::World;
 use super::{idle_after, keep_alive, ms, recycled_after, request, running, secs, served, server};
-use crate::config::{
-    BreakerRules, Check, Command, Health, Hook, Limits, Priority, Ready, Settings,
-};
-use crate::policy::{Event, Failure, Haste, Notice, Ruling};
+use crate::config::{Check, Command, Health, Hook, Limits, Priority, Ready, Settings};
+use crate::policy::{Event, Failure, Notice, Ruling};
 use crate::protocol::{AppState, Lane, Order, StopReason};
 
-fn command() -> Command {
+pub fn command() -> Command {
     Command::Line("true".into())
 }
 
@@ -24,7 +22,7 @@ fn overlapping() -> Settings {
     }
 }
 
-fn fleet(rules: impl IntoIterator<Item = Settings>, limits: Limits) -> World {
+pub fn fleet(rules: impl IntoIterator<Item = Settings>, limits: Limits) -> World {
     World::of(
         rules
             .into_iter()
@@ -300,41 +298,6 @@ fn a_lone_failure_is_evicted() {
 }
 
 #[test]
-fn an_ignored_address_gets_the_fallback_though_each_instance_is_evicted_first() {
-    let health = Health {
-        check: Some(Check::Command(command())),
-        interval: secs(1),
-        lease: secs(3),
-        timeout: secs(1),
-    };
-    // Each cooldown is over before the instance has ended.
-    let breaker = BreakerRules {
-        failures: NonZeroU32::MIN,
-        cooldown: ms(1),
-        ..BreakerRules::default()
-    };
-    let rules = Settings {
-        health: Some(health),
-        breaker,
-        start_timeout: Some(secs(5)),
-        ..Settings::default()
-    };
-    let mut world = World::new(
-        rules,
-        Server {
-            fails_checks: true,
-            ..server()
-        },
-    );
-    let ignored = world.connect(Request {
-        address: 1,
-        ..request(ms(1))
-    });
-    world.run(secs(15));
-    assert!(matches!(world.outcome(ignored), Some(Outcome::Fallback(_))));
-}
-
-#[test]
 fn a_mass_failure_evicts_nothing_and_ends_by_itself() {
     let mut world = watched(4);
     world.run(secs(800));
@@ -405,54 +368,6 @@ fn the_least_important_idle_app_makes_room() {
             AppState::Running
         ]
     );
-}
-
-#[test]
-fn important_apps_that_keep_starting_do_not_take_every_slot() {
-    let rules = [Priority::High, Priority::High, Priority::Low].map(|priority| Settings {
-        priority,
-        ..Settings::default()
-    });
-    let mut world = fleet(
-        rules,
-        Limits {
-            max_starting: NonZeroU32::new(1),
-            ..Limits::default()
-        },
-    );
-    for app in 0..2 {
-        world.sites[app].server.quota = Some(1);
-        (0..500).for_each(|_| _ = world.connect_to(app, request(ms(1))));
-    }
-    let client = world.connect_to(2, request(ms(1)));
-    world.run(secs(59));
-    assert_eq!(world.sites[2].outcome(client), None);
-    world.run(secs(2));
-    assert!(matches!(
-        world.sites[2].outcome(client),
-        Some(Outcome::Served(..))
-    ));
-}
-
-#[test]
-fn a_stop_turns_new_clients_away_though_each_instance_is_short_lived() {
-    let rules = Settings {
-        ready: Some(Ready::Notify),
-        ..Settings::default()
-    };
-    let mut world = World::new(
-        rules,
-        Server {
-            boot: secs(2),
-            quota: Some(1),
-            ..server()
-        },
-    );
-    (0..5).for_each(|_| _ = world.connect(request(ms(20))));
-    world.feed(Event::Retire(Haste::Drain));
-    world.run(secs(3));
-    let late = world.connect(request(ms(20)));
-    assert_eq!(world.outcome(late), Some(Outcome::TurnedAway));
 }
 
 #[test]

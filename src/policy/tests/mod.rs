@@ -4,6 +4,7 @@ mod audit;
 mod features;
 mod schedules;
 mod site;
+mod starvation;
 mod world;
 
 use std::num::NonZeroU64;
@@ -224,65 +225,6 @@ fn queued_clients_restart_an_app_that_exited() {
 }
 
 #[test]
-fn newcomers_do_not_overtake_a_relayed_client_again_at_each_restart() {
-    let mut world = World::new(
-        Settings::default(),
-        Server {
-            quota: Some(1),
-            ..server()
-        },
-    );
-    let early = [(); 3].map(|()| world.connect(request(secs(1))));
-    for _ in 0..10 {
-        world.run(ms(500));
-        world.feed(Event::Order(Order::Restart));
-        (0..2).for_each(|_| _ = world.connect(request(secs(1))));
-        world.run(ms(600));
-    }
-    assert_eq!(early.map(|client| served(&world, client).0), [1, 4, 5]);
-}
-
-#[test]
-fn the_lane_of_relayed_clients_does_not_starve_the_other() {
-    let mut world = World::new(
-        Settings::default(),
-        Server {
-            quota: Some(1),
-            ..server()
-        },
-    );
-    (0..2).for_each(|_| _ = world.connect(request(secs(1))));
-    for round in 0..30 {
-        // From the third on, each instance is told to go before it is ready.
-        world.run(ms(if round < 2 { 500 } else { 50 }));
-        (0..2).for_each(|_| _ = world.connect(request(secs(1))));
-        world.feed(Event::Order(Order::Restart));
-        (0..2).for_each(|_| _ = world.connect(request(secs(1))));
-        let starts = world.starts;
-        while world.starts == starts {
-            world.run(ms(10));
-        }
-    }
-    (0..20).for_each(|client| _ = served(&world, client));
-}
-
-#[test]
-fn a_straggler_is_served_though_each_instance_ends_before_it_can_be_relayed() {
-    let mut world = running(Settings::default(), server());
-    let straggler = world.connect(Request {
-        latency: secs(3),
-        ..request(Duration::ZERO)
-    });
-    world.server.quota = Some(1);
-    world.feed(Event::Order(Order::Restart));
-    for _ in 0..100 {
-        world.connect(request(Duration::ZERO));
-        world.run(ms(50));
-    }
-    served(&world, straggler);
-}
-
-#[test]
 fn three_failed_starts_open_the_breaker_and_a_trial_closes_it() {
     for clean in [false, true] {
         let mut world = World::new(
@@ -386,28 +328,6 @@ fn an_address_that_the_app_ignores_gets_the_fallback_and_does_not_fail_the_start
     assert!(matches!(world.outcome(second), Some(Outcome::Fallback(_))));
     assert!(world.notices.contains(&Notice::Unserved { address: 1 }));
     assert_eq!((world.starts, world.state()), (1, AppState::Running));
-}
-
-#[test]
-fn an_ignored_address_gets_the_fallback_though_no_instance_lives_for_the_start_timeout() {
-    let mut world = World::new(
-        Settings::default(),
-        Server {
-            quota: Some(1),
-            ..server()
-        },
-    );
-    let ignored = world.connect(Request {
-        address: 1,
-        ..request(ms(1))
-    });
-    for second in 0..65 {
-        assert!(second > 60 || world.outcome(ignored).is_none());
-        let client = world.connect(request(ms(1)));
-        world.run(secs(1));
-        served(&world, client);
-    }
-    assert!(matches!(world.outcome(ignored), Some(Outcome::Fallback(_))));
 }
 
 #[test]
