@@ -1,12 +1,13 @@
 //! Seeded random schedules of clients, faults, commands and reloads, under which every promise
 //! must hold. `ZSO_SCHEDULES` sets how many are run, on all cores, and `ZSO_SEED` the first.
 
+use std::collections::BTreeSet;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
@@ -240,6 +241,47 @@ fn breach(seed: u64, sabotage: Option<Sabotage>) -> Result<(), String> {
     rests(&mut world)
 }
 
+/// What is still due from one app.
+struct Wait {
+    clients: BTreeSet<usize>,
+    /// It has to end, and has not.
+    owes_end: bool,
+    /// When it last did any of that.
+    since: Instant,
+    has_grown: bool,
+}
+
+impl Wait {
+    fn left(&self) -> usize {
+        self.clients.len() + usize::from(self.owes_end)
+    }
+
+    fn goes_well(&mut self, site: &Site, retires: bool, now: Instant) -> bool {
+        let before = self.left();
+        self.clients
+            .retain(|&client| site.outcome(client).is_none());
+        self.owes_end = retires && (site.is_awake() || !site.app.has_retired());
+        if self.left() < before {
+            self.since = now;
+        }
+        // A relay puts a client behind newer ones. They count too, but only once, so that the
+        // wait has a bound.
+        if now >= self.since + LONGEST_WAIT && !std::mem::replace(&mut self.has_grown, true) {
+            let before = self.left();
+            let ahead: Vec<_> = self
+                .clients
+                .iter()
+                .flat_map(|&client| site.ahead_of(client))
+                .collect();
+            self.clients.extend(ahead);
+            if self.left() > before {
+                self.since = now;
+            }
+        }
+        self.left() == 0 || now < self.since + LONGEST_WAIT
+    }
+}
+
 /// Every client that has come so far gets its answer or the fallback, and each app that
 /// `retires` ends, whatever goes on `meanwhile`.
 fn catches_up(
@@ -248,28 +290,27 @@ fn catches_up(
     mut meanwhile: impl FnMut(&mut World),
 ) -> Result<(), String> {
     world.run(Duration::ZERO);
-    let come: Vec<_> = world.sites.iter().map(|site| site.clients.len()).collect();
-    // Its clients, and its end as one more.
-    let left = |world: &World, app: usize| {
-        let site = &world.sites[app];
-        let waiting = (0..come[app]).filter(|&client| site.outcome(client).is_none());
-        waiting.count() + usize::from(retires && (site.is_awake() || !site.app.has_retired()))
-    };
-    let mut progress = vec![(usize::MAX, world.now); come.len()];
+    let mut waits: Vec<_> = world
+        .sites
+        .iter()
+        .map(|site| Wait {
+            clients: (0..site.clients.len()).collect(),
+            owes_end: retires,
+            since: world.now,
+            has_grown: false,
+        })
+        .collect();
     loop {
         world.breach().map_or(Ok(()), Err)?;
-        for (app, (fewest, since)) in progress.iter_mut().enumerate() {
-            let left = left(world, app);
-            if left < *fewest {
-                (*fewest, *since) = (left, world.now);
-            } else if left > 0 && world.now >= *since + LONGEST_WAIT {
-                let policy = &world.sites[app].app;
+        for (app, (wait, site)) in waits.iter_mut().zip(&world.sites).enumerate() {
+            if !wait.goes_well(site, retires, world.now) {
                 return Err(format!(
-                    "app {app}: a client or a stop was left waiting: {policy:#?}"
+                    "app {app}: a client or a stop was left waiting: {:#?}",
+                    site.app
                 ));
             }
         }
-        if (0..come.len()).all(|app| left(world, app) == 0) {
+        if waits.iter().all(|wait| wait.left() == 0) {
             return Ok(());
         }
         meanwhile(world);

@@ -144,6 +144,15 @@ impl Site {
         self.processes.0.iter().any(Option::is_some)
     }
 
+    /// The clients that stand before this one in its queue.
+    pub fn ahead_of(&self, client: usize) -> impl Iterator<Item = usize> {
+        let sockets = self.sockets.iter().flat_map(|lanes| &lanes.0);
+        sockets
+            .filter(move |socket| socket.queue.contains(&Some(client)))
+            .flat_map(|socket| socket.queue.iter().flatten().copied())
+            .take_while(move |&other| other != client)
+    }
+
     /// Whether a new client may come to this lane.
     pub fn is_reached(&self, lane: Lane) -> bool {
         let none = if lane == self.front {
