@@ -59,7 +59,7 @@ impl Supervisor {
         }
         let (policy, settings) = (&self.apps[id].policy, &self.apps[id].app.settings);
         self.reactor
-            .set_timer(Source::Policy(id), policy.deadline(now, settings));
+            .set_lax_timer(Source::Policy(id), now, policy.deadline(now, settings));
         self.fleet.update(id, policy.presence(settings), settings);
         look
     }

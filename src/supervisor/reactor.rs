@@ -47,6 +47,7 @@ pub enum Source {
 }
 
 const KIND_BITS: u32 = 4;
+const MOST_SLACK: Duration = Duration::from_millis(20);
 
 impl From<Source> for Token {
     fn from(source: Source) -> Token {
@@ -111,6 +112,7 @@ pub struct Reactor {
     events: Events,
     timers: BTreeSet<(Instant, Source)>,
     due: HashMap<Source, Instant>,
+    epoch: Instant,
 }
 
 impl Reactor {
@@ -121,6 +123,7 @@ impl Reactor {
             events,
             timers: BTreeSet::new(),
             due: HashMap::new(),
+            epoch: Instant::now(),
         })
     }
 
@@ -171,6 +174,18 @@ impl Reactor {
 
     pub fn set_timer_in(&mut self, source: Source, delay: Duration) {
         self.set_timer(source, Instant::now() + delay);
+    }
+
+    /// As `set_timer`, but up to a sixteenth later, at a time that other timers share. So many
+    /// apps that are awake cost few wake-ups.
+    pub fn set_lax_timer(&mut self, source: Source, now: Instant, at: Option<Instant>) {
+        let rounded = at.map(|at| {
+            let slack = (at.saturating_duration_since(now) / 16).min(MOST_SLACK);
+            let step = 1 << slack.as_nanos().max(1).ilog2();
+            let since = at.saturating_duration_since(self.epoch).as_nanos();
+            at + Duration::from_nanos((since.next_multiple_of(step) - since) as u64)
+        });
+        self.set_timer(source, rounded);
     }
 
     /// As `set_timer_in`, unless it is set to an earlier time.
