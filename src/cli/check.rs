@@ -12,10 +12,10 @@ pub fn execute(file: Option<&Path>) -> Result {
     let path = text::plain(&folder.source().to_string());
     let problems = config::verify(&config);
     if problems.is_empty() {
-        let apps = output::count(config.apps.len(), "app", "apps");
+        let apps = text::count(config.apps.len() as u64, "app");
         return output::result(&format!("{path} is valid: {apps}\n"));
     }
-    let count = output::count(problems.len(), "problem", "problems");
+    let count = text::count(problems.len() as u64, "problem");
     let list = problems.join("\n  ");
     Err(Error::Usage(format!("{path} has {count}\n  {list}")))
 }

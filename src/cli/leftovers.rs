@@ -3,13 +3,13 @@
 use anyhow::Context;
 
 use super::{Result, output, target};
-use crate::state::{Folder, Lock};
+use crate::state::{Folder, Lock, text};
 use crate::{listen, process};
 
 /// Ends the processes of the lock's last holder. Returns what to tell the user, if any ran.
 pub fn end(lock: &Lock) -> Option<String> {
     let ended = process::clear_leftovers(lock.previous_tag()?);
-    let processes = output::count(ended, "process", "processes");
+    let processes = text::count(ended as u64, "process");
     (ended > 0).then(|| format!("ended {processes} that a killed zso had left behind"))
 }
 

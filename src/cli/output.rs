@@ -73,8 +73,3 @@ fn colour(stream: &(impl RawStream + IsTerminal)) -> ColorChoice {
 pub fn width() -> Option<usize> {
     terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into())
 }
-
-/// Such as `1 app` and `2 apps`.
-pub fn count(number: usize, one: &str, many: &str) -> String {
-    format!("{number} {}", if number == 1 { one } else { many })
-}

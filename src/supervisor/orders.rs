@@ -7,10 +7,10 @@ use super::Supervisor;
 use super::control::Stage;
 use super::reactor::{AppId, Source};
 use super::status::StatusJob;
-use super::tell::count;
 use crate::config::nearest;
 use crate::policy::{Event, Haste};
 use crate::protocol::{AppState, Lane, Order, Reply, Request};
+use crate::state::text::count;
 
 const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
 /// How many apps a report of progress names.

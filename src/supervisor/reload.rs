@@ -15,12 +15,12 @@ use super::entry::{Entry, fingerprint};
 use super::plan::{Held, Plan, Slot};
 use super::reactor::{AppId, Source};
 use super::reread::Reading;
-use super::tell::count;
 use crate::config::{App, Config};
 use crate::listen::Listener;
 use crate::policy::{self, Event, Haste};
 use crate::process::env_from_file;
 use crate::protocol::{Lane, Order, PerLane, Reply, Share};
+use crate::state::text::count;
 
 /// What is left to do of the last reload.
 #[derive(Default)]

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use super::Supervisor;
 use super::entry::Waker;
 use super::reactor::AppId;
-use super::tell::count;
 use crate::config::{Handoff, human};
 use crate::protocol::{AppDetails, AppSnapshot, AppState, Count, InstanceSnapshot, Lane, Snapshot};
+use crate::state::text::count;
 
 pub const TURN: Duration = Duration::from_millis(1);
 

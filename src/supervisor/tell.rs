@@ -14,6 +14,7 @@ use crate::policy::{Failure, Notice, Trip};
 use crate::process::Exit;
 use crate::protocol::{Count, Lane, StopReason};
 use crate::state::LogName;
+use crate::state::text::count;
 
 /// With more apps than this, a line for each at the start would only make as many files.
 const FEW: usize = 20;
@@ -264,9 +265,4 @@ impl Supervisor {
 
 fn limit(limit: Option<Duration>) -> String {
     human(limit.unwrap_or_default())
-}
-
-/// Such as "1 app" or "2 apps".
-pub(super) fn count(number: u64, thing: &str) -> String {
-    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
 }

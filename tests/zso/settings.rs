@@ -128,3 +128,16 @@ fn a_comment_in_an_env_file_ends_at_any_kind_of_line_end() {
     let env = web.get("/").facts().env;
     assert_eq!([&env["A"], &env["B"]], ["1", "2"]);
 }
+
+#[test]
+fn an_app_gets_the_users_glibc_settings_and_none_of_zsos() {
+    for users in [None, Some("glibc.malloc.top_pad=4096")] {
+        let (project, web) = declare("test-server", "");
+        let prefix = users.map_or(String::new(), |value| format!("GLIBC_TUNABLES={value}"));
+        project.shell(&format!("{prefix} zso start")).succeeds();
+        let env = web.get("/").facts().env;
+        let tunables = env.iter().filter(|(name, _)| name.contains("TUNABLES"));
+        let values: Vec<&str> = tunables.map(|(_, value)| value.as_str()).collect();
+        assert_eq!(values, Vec::from_iter(users));
+    }
+}

@@ -181,10 +181,10 @@ fn count_lines(lines: &[u8]) -> u64 {
 
 /// The line that stands in for lines that are missing.
 fn gap_line(origin: &Origin, count: u64, cause: &str) -> Vec<u8> {
-    let lines = if count == 1 { "line" } else { "lines" };
+    let lines = text::count(count, "line");
     message_lines(
         Some(origin.name()),
-        format_args!("dropped {count} {lines}: {cause}"),
+        format_args!("dropped {lines}: {cause}"),
     )
 }
 

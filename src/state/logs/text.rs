@@ -1,5 +1,5 @@
-//! Makes an app's output safe to show: it cannot move the cursor, retitle the window or
-//! talk to the terminal in any other way.
+//! Text for people. An app's output is made safe to show: it cannot move the cursor, retitle
+//! the window or talk to the terminal in any other way.
 
 use std::borrow::Cow;
 use std::io::{self, IsTerminal};
@@ -8,6 +8,16 @@ use anstream::adapter::strip_str;
 use anstream::{AutoStream, ColorChoice};
 
 const RESET: &str = "\x1b[0m";
+
+/// Such as `1 app` and `2 processes`.
+pub fn count(number: u64, thing: &str) -> String {
+    let ending = match number {
+        1 => "",
+        _ if thing.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{number} {thing}{ending}")
+}
 
 /// What a stream may be sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
