@@ -1,7 +1,7 @@
 //! An app as the rest of zso sees it: checked, with defaults applied and paths absolute.
 //!
 //! Thousands of these stay in memory while their apps sleep, so they are small and
-//! apps with equal settings share one `Settings`.
+//! apps with equal settings share them.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use ecow::EcoString;
 use smallvec::SmallVec;
 
-use super::Settings;
+use super::{Home, Settings};
 
 /// An app's name. Most are short enough to need no allocation.
 pub type Name = EcoString;
@@ -22,6 +22,7 @@ pub struct App {
     pub command: Command,
     /// Never empty. The order is that of the descriptors.
     pub listen: SmallVec<[Listen; 1]>,
+    pub home: Arc<Home>,
     pub settings: Arc<Settings>,
 }
 

@@ -230,7 +230,7 @@ fn read_defaults(table: Entry, base: &Path, defaults: &mut Draft) -> Result<(), 
     let keys = read_keys(table, "[defaults]", defaults)?;
     // The apps of an included file have another base.
     if keys.iter().any(|(key, _)| key.name == "dir") {
-        defaults.settings.dir = base.join(&defaults.settings.dir);
+        defaults.home.dir = base.join(&defaults.home.dir);
     }
     match keys.iter().find(|(key, _)| key.default == Unset::Required) {
         Some(&(key, offset)) => Err(Fault::new(format!(

@@ -2,6 +2,7 @@
 //! Files and flags both end here, so they cannot differ in what they allow.
 
 use std::collections::HashSet;
+use std::hash::Hash;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use super::error::Fault;
 use super::file::MEGABYTE;
 use super::keys::{KEYS, Key, Unset};
 use super::needs;
-use super::settings::{Fallback, Settings};
+use super::settings::{Fallback, Home, Settings};
 
 /// Each app gets a copy of the `env` of `[defaults]`, so a small file could ask for any amount.
 const MAX_ENV_OF_ALL_APPS: usize = 128 * MEGABYTE;
@@ -22,6 +23,7 @@ pub(super) struct Draft {
     pub command: Option<Command>,
     /// With the offset of each in the file.
     pub listen: Vec<(Listen, usize)>,
+    pub home: Home,
     pub settings: Settings,
 }
 
@@ -29,8 +31,25 @@ impl Draft {
     /// Adds variables, in place of any of the same name.
     pub fn add_env(&mut self, env: Vec<(String, String)>) {
         let names: HashSet<&String> = env.iter().map(|(name, _)| name).collect();
-        self.settings.env.retain(|(name, _)| !names.contains(name));
-        self.settings.env.extend(env);
+        self.home.env.retain(|(name, _)| !names.contains(name));
+        self.home.env.extend(env);
+    }
+}
+
+/// One copy of each value, and the last that was asked for.
+#[derive(Default)]
+struct Shared<T>(HashSet<Arc<T>>, Option<Arc<T>>);
+
+impl<T: Eq + Hash> Shared<T> {
+    fn share(&mut self, value: &mut Arc<T>) {
+        let Shared(all, last) = self;
+        // Comparing is quicker than hashing, and neighbours are often alike.
+        let equal = last.as_ref().filter(|&last| last == value);
+        match equal.or_else(|| all.get(value)) {
+            Some(equal) => *value = equal.clone(),
+            None => drop(all.insert(value.clone())),
+        }
+        *last = Some(value.clone());
     }
 }
 
@@ -38,7 +57,8 @@ impl Draft {
 #[derive(Default)]
 pub(super) struct Fleet {
     apps: Vec<App>,
-    settings: HashSet<Arc<Settings>>,
+    homes: Shared<Home>,
+    settings: Shared<Settings>,
     pub claims: Claims,
     env_bytes: usize,
     /// Where each app set its `fallback`.
@@ -67,21 +87,23 @@ impl Fleet {
         let Draft {
             command,
             listen,
+            mut home,
             mut settings,
         } = draft;
-        settings.dir = resolve(base, &settings.dir);
-        settings.env_file = settings.env_file.map(|path| resolve(&settings.dir, &path));
+        home.dir = resolve(base, &home.dir);
+        home.env_file = home.env_file.map(|path| resolve(&home.dir, &path));
         if let Some(Address::Unix(path)) = &mut settings.upstream {
-            *path = resolve(&settings.dir, path).into();
+            *path = resolve(&home.dir, path).into();
         }
         if let Fallback::File { path, .. } = &mut settings.fallback {
-            *path = resolve(&settings.dir, path);
+            *path = resolve(&home.dir, path);
         }
-        self.count_env(&settings)?;
+        home.env.shrink_to_fit();
+        self.count_env(&home)?;
 
         let listen = listen.into_iter().map(|(mut listen, offset)| {
             if let Address::Unix(path) = &mut listen.address {
-                *path = resolve(&settings.dir, path).into();
+                *path = resolve(&home.dir, path).into();
             }
             self.claims
                 .add(&name, &listen.address)
@@ -91,6 +113,7 @@ impl Fleet {
         let mut app = App {
             listen: listen.collect::<Result<_, Fault>>()?,
             command: command.expect("command is a required key"),
+            home: Arc::new(home),
             settings: Arc::new(settings),
             name,
         };
@@ -129,19 +152,14 @@ impl Fleet {
         }
         self.fallback_offsets.push(offset_of("fallback"));
 
-        // Comparing is quicker than hashing, and neighbours are often alike.
-        let last = self.apps.last().map(|last| &last.settings);
-        let last = last.filter(|&last| *last == app.settings);
-        match last.or_else(|| self.settings.get(&app.settings)) {
-            Some(equal) => app.settings = equal.clone(),
-            None => drop(self.settings.insert(app.settings.clone())),
-        }
+        self.homes.share(&mut app.home);
+        self.settings.share(&mut app.settings);
         self.apps.push(app);
         Ok(())
     }
 
-    fn count_env(&mut self, settings: &Settings) -> Result<(), Fault> {
-        let sizes = settings
+    fn count_env(&mut self, home: &Home) -> Result<(), Fault> {
+        let sizes = home
             .env
             .iter()
             .map(|pair| size_of_val(pair) + pair.0.len() + pair.1.len());

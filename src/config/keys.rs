@@ -24,6 +24,7 @@ pub(super) struct Key {
     /// An app that sets the key itself must meet this, or the key would do nothing.
     pub needs: Option<Need>,
     set: fn(&mut Draft, &Value) -> Result<(), Fault>,
+    /// Undoes a key whose need is not met.
     pub clear: fn(&mut Settings),
     /// `None` leaves the key out of the description.
     show: fn(&App) -> Option<String>,
@@ -115,9 +116,16 @@ pub(super) static KEYS: &[Key] = &[
     key! { "program", program, Kind::Path, Means("the command's first word"), Some(needs::ARGV),
     "The file to execute, where the command's first word is only the name that it is given.",
     optional_text, shown },
-    key! { "dir", dir, Kind::Path, Means("the file's folder"), None,
-    "The app's working directory.",
-    |value| value::path(&value::text(value)?), |dir| Some(dir.display().to_string()) },
+    Key {
+        name: "dir",
+        kind: Kind::Path,
+        help: "The app's working directory.",
+        default: Means("the file's folder"),
+        needs: None,
+        set: |app, value| value::path(&value::text(value)?).map(|dir| app.home.dir = dir),
+        clear: |_| {},
+        show: |app| Some(app.home.dir.display().to_string()),
+    },
     Key {
         name: "env",
         kind: Kind::Variables,
@@ -125,14 +133,23 @@ pub(super) static KEYS: &[Key] = &[
         default: Means("none"),
         needs: None,
         set: |app, value| value::variables(value).map(|env| app.add_env(env)),
-        clear: |settings| settings.env.clear(),
+        clear: |_| {},
         // Values are often secrets.
-        show: |app| list(app.settings.env.iter().map(|(name, _)| name.clone())),
+        show: |app| list(app.home.env.iter().map(|(name, _)| name.clone())),
     },
-    key! { "envFile", env_file, Kind::Path, Means("none"), None,
-    "A file of NAME=value lines, read at each start.",
-    |value| optional_text(value)?.as_deref().map(value::path).transpose(),
-    |path| Some(path.as_ref()?.display().to_string()) },
+    Key {
+        name: "envFile",
+        kind: Kind::Path,
+        help: "A file of NAME=value lines, read at each start.",
+        default: Means("none"),
+        needs: None,
+        set: |app, value| {
+            let path = optional_text(value)?.as_deref().map(value::path);
+            path.transpose().map(|path| app.home.env_file = path)
+        },
+        clear: |_| {},
+        show: |app| Some(app.home.env_file.as_ref()?.display().to_string()),
+    },
     key! { "user", user, Kind::Text("a user's name or number"), Means("zso's own"), None,
     "The user that the app, its hooks and its checks run as.",
     |value| account::name(&value::text(value)?), shown },

@@ -45,7 +45,7 @@ pub use flags::{Flags, from_flags};
 pub use import::import;
 pub use schema::schema;
 pub use settings::{
-    BreakerRules, Check, Fallback, Handoff, Health, Hook, Limits, Priority, Ready,
+    BreakerRules, Check, Fallback, Handoff, Health, Home, Hook, Limits, Priority, Ready,
     SelfPreservation, Settings,
 };
 pub use spelling::nearest;

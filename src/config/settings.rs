@@ -13,13 +13,18 @@ use nix::sys::signal::Signal;
 use super::account::SocketOwner;
 use super::app::{Address, Command, Name};
 
+/// The keys in which most apps differ. They are apart so that apps can share the others.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Home {
+    pub dir: PathBuf,
+    pub env: Vec<(String, String)>,
+    pub env_file: Option<PathBuf>,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Settings {
     /// What to execute, where that is not the first word of the command.
     pub program: Option<String>,
-    pub dir: PathBuf,
-    pub env: Vec<(String, String)>,
-    pub env_file: Option<PathBuf>,
     pub user: Option<String>,
     pub group: Option<String>,
     pub handoff: Handoff,
@@ -68,9 +73,6 @@ impl Default for Settings {
     fn default() -> Self {
         Settings {
             program: None,
-            dir: PathBuf::from("."),
-            env: Vec::new(),
-            env_file: None,
             user: None,
             group: None,
             handoff: Handoff::Auto,

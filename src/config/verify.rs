@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::app::{Address, App};
 use super::error::quoted;
-use super::{Config, Error, Fallback, Identity, Settings, program_paths, read_env_file, read_file};
+use super::{Config, Error, Fallback, Identity, program_paths, read_env_file, read_file};
 use crate::sys::socket::{Program, attach, instruction};
 
 /// The `PATH` that each `envFile` sets, so that one shared by many apps is read once.
@@ -26,7 +26,11 @@ pub fn verify(config: &Config) -> Vec<String> {
     let mut messages = Vec::new();
     for app in &config.apps {
         // Apps with equal settings share them, and often a program too.
-        let kind = (Arc::as_ptr(&app.settings), app.command.program());
+        let kind = (
+            Arc::as_ptr(&app.home),
+            Arc::as_ptr(&app.settings),
+            app.command.program(),
+        );
         let mut problems = (known.entry(kind))
             .or_insert_with(|| problems(app, &mut env_files))
             .clone();
@@ -41,13 +45,13 @@ pub fn verify(config: &Config) -> Vec<String> {
 }
 
 fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
-    let dir = &app.settings.dir;
+    let dir = &app.home.dir;
     // Most else is looked for in it, and would only repeat this.
     if let Err(cause) = folder(dir, AccessFlags::X_OK) {
         return vec![format!("cannot use dir {}: {cause}", dir.display())];
     }
     let mut problems = Vec::new();
-    match path_var(&app.settings, env_files) {
+    match path_var(app, env_files) {
         Ok(path_var) => problems.extend(program(app, path_var).err()),
         Err(error) => problems.push(format!("bad envFile: {error}")),
     }
@@ -73,7 +77,7 @@ fn address_problems(app: &App) -> Vec<String> {
         if let Address::Unix(path) = &listen.address
             && let Err(cause) = socket(path)
             // A missing dir has been reported.
-            && (app.settings.dir.is_dir() || !path.starts_with(&app.settings.dir))
+            && (app.home.dir.is_dir() || !path.starts_with(&app.home.dir))
         {
             problems.push(format!("cannot listen on {}: {cause}", listen.address));
         }
@@ -103,24 +107,21 @@ pub fn verify_allow_from(app: &App) -> Result<(), String> {
 }
 
 /// `env` wins over `envFile`, and that over zso's own environment.
-fn path_var<'a>(
-    settings: &'a Settings,
-    env_files: &mut EnvFiles<'a>,
-) -> Result<Option<OsString>, Error> {
+fn path_var<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Result<Option<OsString>, Error> {
     let find = |env: &[(String, String)]| {
         env.iter()
             .find(|(name, _)| name == "PATH")
             .map(|(_, value)| value.clone())
     };
-    let identity = Identity::of(settings).ok().flatten();
-    let from_file = match &settings.env_file {
+    let identity = Identity::of(&app.settings).ok().flatten();
+    let from_file = match &app.home.env_file {
         Some(path) => env_files
             .entry((path, identity.as_ref().map(|identity| identity.uid)))
             .or_insert_with(|| read_env_file(path, identity.as_ref()).map(|env| find(&env)))
             .clone()?,
         None => None,
     };
-    Ok(find(&settings.env)
+    Ok(find(&app.home.env)
         .or(from_file)
         .map(OsString::from)
         .or_else(|| match identity {
@@ -130,7 +131,7 @@ fn path_var<'a>(
 }
 
 fn program(app: &App, path_var: Option<OsString>) -> Result<(), String> {
-    let dir = &app.settings.dir;
+    let dir = &app.home.dir;
     let program = app
         .settings
         .program

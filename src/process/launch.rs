@@ -8,7 +8,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::config::{self, App, Command, Identity, Settings};
+use crate::config::{self, App, Command, Home, Identity};
 use crate::sys::credentials::Credentials;
 use crate::sys::seccomp::Filter;
 use crate::sys::spawn::Recipe;
@@ -79,10 +79,10 @@ pub fn as_app<T>(identity: Option<&Identity>, work: impl FnOnce() -> T) -> io::R
 }
 
 pub fn env_from_file(
-    settings: &Settings,
+    home: &Home,
     identity: Option<&Identity>,
 ) -> anyhow::Result<Vec<(String, String)>> {
-    let Some(path) = &settings.env_file else {
+    let Some(path) = &home.env_file else {
         return Ok(Vec::new());
     };
     Ok(as_app(identity, || config::read_env_file(path, identity))??)
@@ -103,7 +103,7 @@ impl Launch {
         let mut launch = Launch {
             program: argv[0].clone(),
             argv,
-            dir: settings.dir.clone(),
+            dir: app.home.dir.clone(),
             env: identity
                 .into_iter()
                 .flat_map(Identity::environment)
@@ -112,9 +112,9 @@ impl Launch {
             filter: None,
             credentials: identity.map(credentials),
         };
-        launch.set("PWD", &settings.dir);
+        launch.set("PWD", &app.home.dir);
         let port = port.map(|port| ("PORT".to_owned(), port.to_string()));
-        for (name, value) in from_file.iter().chain(&port).chain(&settings.env) {
+        for (name, value) in from_file.iter().chain(&port).chain(&app.home.env) {
             launch.set(name, value);
         }
         launch.set("ZSO_APP", &*app.name);

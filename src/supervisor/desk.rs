@@ -233,7 +233,7 @@ impl Supervisor {
             .as_ref()
             .and_then(|run| run.notify.as_ref());
         let fresh = notify
-            .filter(|_| entry.app.settings.env_file.is_some())
+            .filter(|_| entry.app.home.env_file.is_some())
             .map(|notify| entry.prepare(notify));
         let fresh = match fresh.transpose() {
             Ok(fresh) => fresh,

@@ -202,11 +202,11 @@ pub fn fingerprint(app: &App, from_file: &[(String, String)]) -> u64 {
     let names: Vec<_> = app.listen.iter().map(|listen| &listen.name).collect();
     let env: std::collections::BTreeMap<_, _> = from_file
         .iter()
-        .chain(&settings.env)
+        .chain(&app.home.env)
         .map(|(name, value)| (name, value))
         .collect();
     let mut hasher = DefaultHasher::new();
-    (&app.command, &settings.program, &settings.dir, env, names).hash(&mut hasher);
+    (&app.command, &settings.program, &app.home.dir, env, names).hash(&mut hasher);
     (
         &settings.user,
         &settings.group,

@@ -23,7 +23,7 @@ impl Entry {
     /// What the app's `command` is started with, and its fingerprint.
     pub(super) fn prepare(&self, notify: &NotifySocket) -> anyhow::Result<(Launch, u64)> {
         let (app, settings, identity) = (&self.app, &self.app.settings, self.identity.as_deref());
-        let from_file = env_from_file(settings, identity)?;
+        let from_file = env_from_file(&app.home, identity)?;
         let mut launch = Launch::new(
             app,
             identity,

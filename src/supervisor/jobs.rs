@@ -69,7 +69,7 @@ impl Supervisor {
     fn spawn_job(&mut self, run: RunId, purpose: Purpose, command: &Command) -> anyhow::Result<()> {
         let entry = &self.apps[run.app];
         let (settings, identity) = (&entry.app.settings, entry.identity.as_deref());
-        let from_file = env_from_file(settings, identity)?;
+        let from_file = env_from_file(&entry.app.home, identity)?;
         let mut launch = Launch::new(
             &entry.app,
             identity,

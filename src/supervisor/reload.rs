@@ -166,7 +166,7 @@ impl Supervisor {
         (entry.identity, entry.rank) = (plan.identity, plan.rank);
         let settings = entry.app.settings.clone();
         let is_outdated = match entry.newest_run().filter(|run| run.spawned) {
-            Some(run) => env_from_file(&settings, entry.identity.as_deref())
+            Some(run) => env_from_file(&entry.app.home, entry.identity.as_deref())
                 .is_ok_and(|env| fingerprint(&entry.app, &env) != run.fingerprint),
             None => old
                 .as_ref()

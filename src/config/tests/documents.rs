@@ -176,7 +176,7 @@ fn env_adds_to_the_defaults_and_shows_only_names() {
     let app =
         web("env = { b = 1.10, C = true, D = 8 }\n[defaults.env]\nA = 'kept'\nb = 'replaced'");
     let env: Vec<_> = app
-        .settings
+        .home
         .env
         .iter()
         .map(|(name, value)| format!("{name}={value}"))
@@ -189,7 +189,7 @@ fn env_adds_to_the_defaults_and_shows_only_names() {
 fn an_app_can_undo_a_default() {
     let app = web("idleTimeout = 0\nenvFile = ''\n[defaults]\nidleTimeout = 5\nenvFile = '.env'");
     assert_eq!(app.settings.idle_timeout, None);
-    assert_eq!(app.settings.env_file, None);
+    assert_eq!(app.home.env_file, None);
 }
 
 #[test]
@@ -226,14 +226,14 @@ fn dir_starts_at_the_file_and_other_paths_at_dir() {
         .unwrap()
         .apps[0];
     let site = folder.path().join("site");
-    assert_eq!(app.settings.dir.as_os_str(), site);
-    assert_eq!(app.settings.env_file, Some(site.join(".env")));
+    assert_eq!(app.home.dir.as_os_str(), site);
+    assert_eq!(app.home.env_file, Some(site.join(".env")));
     assert_eq!(
         app.listen[1].address.to_string(),
         format!("unix:{}/web.sock", site.display())
     );
     assert_eq!(
-        web("dir = '~/site'").settings.dir,
+        web("dir = '~/site'").home.dir,
         std::env::home_dir().unwrap().join("site")
     );
 }
