@@ -48,7 +48,7 @@ pub struct OneApp {
     #[arg(long, value_name = "PORT", requires = "listen")]
     app_port: Option<String>,
 
-    /// How the app gets its sockets: auto (the default) or fds
+    /// How the app gets its sockets: auto (the default), fds, stdin or connection
     #[arg(long, value_name = "KIND", requires = "listen")]
     handoff: Option<String>,
 

@@ -7,10 +7,10 @@ use toml::Spanned;
 use toml::de::DeValue;
 
 use super::draft::{Draft, Fleet};
-use super::error::Error;
+use super::error::{Error, Fault};
 use super::keys::KEYS;
 use super::value::Value;
-use super::{Config, command, name};
+use super::{Config, Handoff, command, name};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Flags {
@@ -59,6 +59,10 @@ pub fn from_flags(flags: &Flags, dir: &Path) -> Result<Config, Error> {
         own.push((key, 0));
     }
 
+    if draft.settings.handoff == Handoff::Proxy {
+        let fault = Fault::new("\"proxy\" needs an upstream, which only a zso.toml can give");
+        return Err(fault.in_place("--handoff"));
+    }
     // What can still be wrong is the addresses: two that clash, or none that suits a flag.
     let mut fleet = Fleet::default();
     fleet

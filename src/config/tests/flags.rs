@@ -48,6 +48,14 @@ fn an_error_names_the_flag() {
     for (flags, flag, cause) in [
         (
             Flags {
+                handoff: Some("proxy".into()),
+                ..good()
+            },
+            "--handoff",
+            "only a zso.toml",
+        ),
+        (
+            Flags {
                 idle_timeout: Some("5M".into()),
                 ..good()
             },
