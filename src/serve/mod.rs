@@ -13,7 +13,7 @@ pub use admin::{Dialect, Inquiry, Query, Report, Verdict};
 pub use conduit::Conduit;
 pub use fallback::{Page, Refusal};
 pub use probe::{Probe, Question};
-pub use relay::Relay;
+pub use relay::{Readable, Relay};
 
 /// What a connection needs after its turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

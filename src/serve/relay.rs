@@ -25,6 +25,15 @@ pub struct Relay {
     began: Instant,
 }
 
+/// Which of a relay's sockets may have something to read. Asking one in vain costs a system call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Readable {
+    Client,
+    Server,
+    Neither,
+    Either,
+}
+
 #[derive(Default)]
 struct Direction {
     /// Read but not yet written.
@@ -76,9 +85,26 @@ impl Relay {
         self.response.end.is_some()
     }
 
-    pub fn advance(&mut self, conduit: &mut Conduit) -> Next {
-        let request = self.request.advance(&self.client, &self.server, conduit);
-        let response = self.response.advance(&self.server, &self.client, conduit);
+    pub fn advance(&mut self, readable: Readable, conduit: &mut Conduit) -> Next {
+        let mut advance = |direction: &mut Direction, side, from, to| {
+            let is_stirred = readable == side || readable == Readable::Either;
+            match is_stirred || !direction.pending.is_empty() || direction.end.is_some() {
+                true => direction.advance(from, to, conduit),
+                false => Ok(Next::Wait),
+            }
+        };
+        let request = advance(
+            &mut self.request,
+            Readable::Client,
+            &self.client,
+            &self.server,
+        );
+        let response = advance(
+            &mut self.response,
+            Readable::Server,
+            &self.server,
+            &self.client,
+        );
         match (request, response) {
             (Ok(Next::Close), Ok(Next::Close)) => return Next::Close,
             _ if self.response.end == Some(End::Unheard) => {}

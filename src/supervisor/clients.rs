@@ -16,7 +16,7 @@ use super::entry::RunId;
 use super::jobs::Checking;
 use super::reactor::{AppId, Source};
 use crate::protocol::{Connection, Lane};
-use crate::serve::{Next, Probe, Refusal, Relay};
+use crate::serve::{Next, Probe, Readable, Refusal, Relay};
 use crate::sys::socket::inode;
 
 /// When to try again after `accept` has failed, for want of descriptors or memory.
@@ -105,17 +105,18 @@ impl Supervisor {
     pub(super) fn serve(&mut self, service: Service, run: Option<RunId>) -> Option<usize> {
         let index = self.clients.open.vacant_key();
         let source = Source::Client(index);
-        let watch = |socket| {
+        let watch = |socket, source| {
             self.reactor
                 .watch(socket, source, Interest::READABLE | Interest::WRITABLE)
         };
         let (accepted, watched) = match &service {
-            Service::Refusal(Refusal { client, .. }) => (Some(client), watch(client)),
+            Service::Refusal(Refusal { client, .. }) => (Some(client), watch(client, source)),
             Service::Relay(relay) => (
                 Some(&relay.client),
-                watch(&relay.client).and_then(|()| watch(&relay.server)),
+                watch(&relay.client, Source::Relay(index, Readable::Client))
+                    .and_then(|()| watch(&relay.server, Source::Relay(index, Readable::Server))),
             ),
-            Service::Probe(probe, _) => (None, watch(&probe.server)),
+            Service::Probe(probe, _) => (None, watch(&probe.server, source)),
         };
         if let Err(error) = watched {
             log::error!("cannot watch a connection: {error}");
@@ -139,7 +140,7 @@ impl Supervisor {
         }))
     }
 
-    pub(super) fn on_client(&mut self, index: usize) {
+    pub(super) fn on_client(&mut self, index: usize, readable: Readable) {
         let Some(client) = self.clients.open.get_mut(index) else {
             return;
         };
@@ -150,7 +151,7 @@ impl Supervisor {
                 Some(refusal.deadline),
                 None,
             ),
-            Service::Relay(relay) => (relay.advance(&mut self.conduit), None, None),
+            Service::Relay(relay) => (relay.advance(readable, &mut self.conduit), None, None),
             Service::Probe(probe, checking) => (
                 probe.advance(self.conduit.buffer(), now),
                 Some(probe.deadline),

@@ -62,7 +62,7 @@ use crate::listen::{Diag, Heritage};
 use crate::policy::{Event, Fleet, Haste};
 use crate::process::{Family, Tag};
 use crate::protocol::Lane;
-use crate::serve::Conduit;
+use crate::serve::{Conduit, Readable};
 use crate::state::{Folder, Lock, Logs};
 use crate::sys::heap;
 use crate::sys::process::prefer_short_turns;
@@ -277,7 +277,8 @@ impl Supervisor {
             Source::Progress => self.on_progress(),
             // They are looked at after every turn.
             Source::Retirement | Source::Fleet | Source::Systemd => {}
-            Source::Client(index) => self.on_client(index),
+            Source::Client(index) => self.on_client(index, Readable::Either),
+            Source::Relay(index, readable) => self.on_client(index, readable),
             Source::Job(index) => self.on_job(index),
             Source::Policy(id) => self.post(id, Event::Nudge),
             Source::Scales(id) => self.on_scales(id),

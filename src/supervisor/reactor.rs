@@ -9,6 +9,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token};
 
 use crate::protocol::Lane;
+use crate::serve::Readable;
 
 /// An index into the supervisor's apps.
 pub type AppId = usize;
@@ -35,6 +36,8 @@ pub enum Source {
     Repair,
     Caller(usize),
     Client(usize),
+    /// A socket of a client that is relayed.
+    Relay(usize, Readable),
     Job(usize),
     Policy(AppId),
     /// The next weighing of its processes.
@@ -67,6 +70,9 @@ impl From<Source> for Token {
             Source::Admin => (10, 0),
             Source::Inquiry(index) => (11, index),
             Source::Reading => (12, 0),
+            Source::Relay(index, Readable::Client) => (13, index),
+            Source::Relay(index, Readable::Server) => (14, index),
+            Source::Relay(index, Readable::Neither | Readable::Either) => (4, index),
             Source::Report
             | Source::Offline(_)
             | Source::Progress
@@ -102,6 +108,8 @@ impl From<Token> for Source {
             10 => Source::Admin,
             11 => Source::Inquiry(index),
             12 => Source::Reading,
+            13 => Source::Relay(index, Readable::Client),
+            14 => Source::Relay(index, Readable::Server),
             kind => unreachable!("no source is of kind {kind}"),
         }
     }
@@ -214,7 +222,13 @@ impl Reactor {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
             result => result?,
         }
-        sources.extend(self.events.iter().map(|event| Source::from(event.token())));
+        sources.extend(self.events.iter().map(|event| {
+            let has_input = event.is_readable() || event.is_read_closed() || event.is_error();
+            match Source::from(event.token()) {
+                Source::Relay(index, _) if !has_input => Source::Relay(index, Readable::Neither),
+                source => source,
+            }
+        }));
         let now = Instant::now();
         // A few at a time, so that a client never waits behind hundreds of timers.
         for _ in 0..8 {
