@@ -31,10 +31,10 @@ pub fn verify(config: &Config) -> Vec<String> {
             Arc::as_ptr(&app.settings),
             app.command.program(),
         );
-        let mut problems = (known.entry(kind))
-            .or_insert_with(|| problems(app, &mut env_files))
-            .clone();
-        problems.extend(address_problems(app));
+        let problems = match (known.entry(kind)).or_insert_with(|| problems(app, &mut env_files)) {
+            Ok(shared) => [shared.clone(), address_problems(app)].concat(),
+            Err(bad_dir) => vec![bad_dir.clone()],
+        };
         messages.extend(
             problems
                 .iter()
@@ -44,12 +44,11 @@ pub fn verify(config: &Config) -> Vec<String> {
     messages
 }
 
-fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
+/// Fails for a bad `dir`: most else is looked for in it, and would only repeat that.
+fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Result<Vec<String>, String> {
     let dir = &app.home.dir;
-    // Most else is looked for in it, and would only repeat this.
-    if let Err(cause) = folder(dir, AccessFlags::X_OK) {
-        return vec![format!("cannot use dir {}: {cause}", dir.display())];
-    }
+    folder(dir, AccessFlags::X_OK)
+        .map_err(|cause| format!("cannot use dir {}: {cause}", dir.display()))?;
     let mut problems = Vec::new();
     match path_var(app, env_files) {
         Ok(path_var) => problems.extend(program(app, path_var).err()),
@@ -68,7 +67,7 @@ fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Vec<String> {
                 .map(|error| format!("bad fallback: {error}")),
         );
     }
-    problems
+    Ok(problems)
 }
 
 fn address_problems(app: &App) -> Vec<String> {
@@ -76,8 +75,6 @@ fn address_problems(app: &App) -> Vec<String> {
     for listen in &app.listen {
         if let Address::Unix(path) = &listen.address
             && let Err(cause) = socket(path)
-            // A missing dir has been reported.
-            && (app.home.dir.is_dir() || !path.starts_with(&app.home.dir))
         {
             problems.push(format!("cannot listen on {}: {cause}", listen.address));
         }
