@@ -7,6 +7,8 @@ mod inspect;
 mod launch;
 mod leftovers;
 pub mod machine;
+#[allow(dead_code)]
+mod mover;
 mod notify;
 mod tree;
 
@@ -15,5 +17,7 @@ pub use caller::SocketName;
 pub use family::{Death, Exit, Family, Gone, Tag};
 pub use launch::{Launch, as_app, env_from_file};
 pub use leftovers::clear_leftovers;
+#[allow(unused_imports)]
+pub use mover::{ListenerSwap, move_listeners};
 pub use notify::{Notification, NotifySocket};
 pub use tree::{HeldSocket, Tree};
