@@ -9,24 +9,43 @@
 //! | `/notify/M` | sends M to NOTIFY_SOCKET, a line for each comma          |
 //! | `/grow/N`   | takes N megabytes of memory, for good                    |
 //! | `/crash`    | prints `last words`, with no newline, and dies by a KILL |
+//!
+//! | Path      | In place of the usual answer                                              |
+//! |-----------|---------------------------------------------------------------------------|
+//! | `/blob/N` | records `blob`, and writes N megabytes that count from 0 to 250, blocking |
+//!
+//! A query adds to any path. WAIT is a number of milliseconds, or the name of a gate, at which it
+//! records `hold`.
+//!
+//! | Query          | Effect                                                           |
+//! |----------------|------------------------------------------------------------------|
+//! | `?wait=WAIT`   | waits before the answer                                          |
+//! | `?pause=WAIT`  | sends the head, and waits before the body                        |
+//! | `?ask=ADDRESS` | then asks the server there, and answers 502 if that one does not |
+//! | `?stream`      | adds `tick` lines for ever; a graceful server ends with `bye`    |
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::sync::atomic::Ordering;
-use std::{env, process};
+use std::time::Duration;
+use std::{env, process, thread};
 
 use nix::sys::signal::{Signal, raise};
+use nix::sys::socket::{getsockopt, sockopt};
 use serde_json::json;
 use socket2::Socket;
 
 use crate::ledger::Entry;
-use crate::{Server, health, journal, notify};
+use crate::{Server, dial, health, journal, notify};
 
 /// Serves one connection to its end, and returns the number of answers.
-pub fn converse(server: &Server, listener: usize, mut client: &Socket, mut entry: Entry) -> u64 {
-    let mut lines = BufReader::new(client).lines().map_while(Result::ok);
+pub fn converse(server: &Server, source: &str, mut client: &Socket, mut entry: Entry) -> u64 {
+    let mut reader = BufReader::new(client);
     let mut answers = 0;
-    while let Some(request) = lines.next() {
-        let path = request.split(' ').nth(1).unwrap_or_default();
+    loop {
+        let mut lines = (&mut reader).lines().map_while(Result::ok);
+        let Some(request) = lines.next() else { break };
+        let target = request.split(' ').nth(1).unwrap_or_default();
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
         entry.write_request(path, client);
         if !lines.any(|header| header.is_empty()) || server.lingering.load(Ordering::SeqCst) {
             break;
@@ -36,7 +55,7 @@ pub fn converse(server: &Server, listener: usize, mut client: &Socket, mut entry
             let _ = client.write_all(b"HTTP/1.1 500 Loading\r\nContent-Length: 0\r\n\r\n");
             break;
         }
-        if request.contains(" /health ") {
+        if path == "/health" {
             journal::record("check");
             if health::is_sick() {
                 let _ = client.write_all(b"HTTP/1.1 500 Sick\r\nContent-Length: 0\r\n\r\n");
@@ -44,26 +63,89 @@ pub fn converse(server: &Server, listener: usize, mut client: &Socket, mut entry
             }
         }
         act_on(path);
-        let body = describe(server, listener, client);
-        let reply = format!(
-            "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}",
-            body.len()
-        );
-        if client.write_all(reply.as_bytes()).is_err() {
+        let Ok(stays_open) = answer(server, source, client, path, query) else {
+            break;
+        };
+        answers += 1;
+        if !stays_open || request.ends_with("HTTP/1.0") {
             break;
         }
-        answers += 1;
-        if request.ends_with("HTTP/1.0") {
+        if let Some(graceful) = &server.graceful
+            && reader.buffer().is_empty()
+            && !graceful.wait_for_request(client)
+        {
+            journal::record(&format!("closed idle {path}"));
             break;
         }
     }
     answers
 }
 
+/// Returns whether the connection may carry another request.
+fn answer(
+    server: &Server,
+    source: &str,
+    mut client: &Socket,
+    path: &str,
+    query: &str,
+) -> io::Result<bool> {
+    let parameter = |name| (query.split('&')).find_map(|pair| pair.strip_prefix(name));
+    if let Some(time_or_gate) = parameter("wait=") {
+        wait(time_or_gate);
+    }
+    let status = match parameter("ask=") {
+        Some(address) if !dial::ask(dial::connect(address).ok().as_ref()) => "502 Bad Gateway",
+        _ => "200 OK",
+    };
+    let mut body = describe(server, source, client).into_bytes();
+    if parameter("stream").is_some() {
+        return stream(server, client, &body).map(|()| false);
+    }
+    if let Some(megabytes) = path.strip_prefix("/blob/") {
+        let length = megabytes.parse::<usize>().expect("not a number") * 1_000_000;
+        body = Vec::from_iter(0..=250).repeat(length / 251 + 1);
+        body.truncate(length);
+        journal::record("blob");
+    }
+    let stays_open = !server.is_shutting_down();
+    let close = if stays_open {
+        ""
+    } else {
+        "Connection: close\r\n"
+    };
+    let length = body.len();
+    let mut reply =
+        format!("HTTP/1.1 {status}\r\n{close}Content-Length: {length}\r\n\r\n").into_bytes();
+    if let Some(time_or_gate) = parameter("pause=") {
+        client.write_all(&std::mem::take(&mut reply))?;
+        wait(time_or_gate);
+    }
+    reply.append(&mut body);
+    client.write_all(&reply)?;
+    Ok(stays_open)
+}
+
+fn wait(time_or_gate: &str) {
+    if let Ok(milliseconds) = time_or_gate.parse() {
+        thread::sleep(Duration::from_millis(milliseconds));
+    } else {
+        journal::record("hold");
+        journal::wait_at(time_or_gate);
+    }
+}
+
+fn stream(server: &Server, mut client: &Socket, description: &[u8]) -> io::Result<()> {
+    client.write_all(&[b"HTTP/1.1 200 OK\r\n\r\n", description].concat())?;
+    while !server.is_shutting_down() {
+        thread::sleep(Duration::from_millis(20));
+        client.write_all(b"tick\n")?;
+    }
+    client.write_all(b"bye\n")
+}
+
 fn act_on(path: &str) {
     if path == "/hold" {
-        journal::record("hold");
-        journal::wait_at_gate();
+        wait("gate");
     } else if path == "/crash" {
         eprint!("last words");
         raise(Signal::SIGKILL).expect("cannot crash");
@@ -85,12 +167,13 @@ fn act_on(path: &str) {
     }
 }
 
-fn describe(server: &Server, listener: usize, client: &Socket) -> String {
+fn describe(server: &Server, source: &str, client: &Socket) -> String {
     let facts = json!({
         "pid": process::id(),
         "uid": nix::unistd::getuid().as_raw(),
         "peer": client.peer_addr().ok().and_then(|peer| peer.as_socket()),
-        "source": server.listeners[listener].source,
+        "peerPid": getsockopt(client, sockopt::PeerCredentials).map_or(0, |peer| peer.pid()),
+        "source": source,
         "dir": env::current_dir().ok(),
         "args": env::args().skip(1).collect::<Vec<_>>(),
         "env": server.environment,

@@ -22,7 +22,17 @@ pub fn record(event: &str) {
 }
 
 pub fn wait_at_gate() {
-    while !file("gate").exists() {
+    wait_at("gate");
+}
+
+pub fn wait_at(gate: &str) {
+    while !file(gate).exists() {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn wait_while(name: &str) {
+    while file(name).exists() {
         thread::sleep(Duration::from_millis(5));
     }
 }

@@ -3,6 +3,8 @@
 //! It records what happens to it in the journal and can be made to wait at the gate, so that a
 //! test never has to guess at timing. Both are files in the folder that `TEST_ROOT` names.
 
+mod dial;
+mod graceful;
 mod health;
 mod http;
 mod journal;
@@ -12,11 +14,11 @@ mod sockets;
 mod udp;
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::{self, Command};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
@@ -24,6 +26,7 @@ use nix::sys::signal::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 
+use graceful::Graceful;
 use sockets::Listener;
 
 #[derive(Parser)]
@@ -37,6 +40,9 @@ struct Options {
     /// Accept from descriptor 0
     #[arg(long)]
     stdin: bool,
+    /// Serve the connection on descriptor 0, and exit
+    #[arg(long)]
+    one_client: bool,
     /// Bind and close each address first, to see whether it is free
     #[arg(long)]
     try_bind: bool,
@@ -54,6 +60,24 @@ struct Options {
     /// Overwrite the listeners' status flags, O_ASYNC among them
     #[arg(long)]
     clear_flags: bool,
+    /// Set TCP_DEFER_ACCEPT
+    #[arg(long)]
+    defer_accept: bool,
+    /// Load a seccomp filter that kills it for any call that could replace a listener
+    #[arg(long)]
+    seccomp: bool,
+    /// Only ask the server at this address, and exit 0 if it answers
+    #[arg(long)]
+    ask: Option<String>,
+    /// Ask the server at this address at the start, and keep the connection
+    #[arg(long)]
+    connect: Option<String>,
+    /// On a signal, connect to this address and hang up, as Tomcat does to end its accept
+    #[arg(long)]
+    connect_on_signal: Option<String>,
+    /// On a signal, ask the server at this address: over the connection that it kept, if any
+    #[arg(long)]
+    ask_on_signal: Option<String>,
     /// Leave the session, and let the first process exit
     #[arg(long)]
     daemonize: bool,
@@ -66,6 +90,9 @@ struct Options {
     /// Accept nothing until the gate opens
     #[arg(long)]
     gated: bool,
+    /// Accept nothing while there is a file `stall`
+    #[arg(long)]
+    stallable: bool,
     /// Serve this many clients, one at a time, and exit
     #[arg(long)]
     exit_after: Option<u64>,
@@ -98,6 +125,8 @@ enum OnSignal {
     Ignore,
     /// Go on accepting, answer nobody, and exit when the gate opens
     Linger,
+    /// Stop accepting, close idle connections, finish the others with `Connection: close`, and exit
+    Graceful,
 }
 
 struct Server {
@@ -106,6 +135,7 @@ struct Server {
     /// As it was at the start, since taking the descriptors removes their variables.
     environment: BTreeMap<String, String>,
     listeners: Vec<Listener>,
+    graceful: Option<Graceful>,
     lingering: AtomicBool,
     loading: AtomicBool,
 }
@@ -115,10 +145,20 @@ fn main() -> Result<()> {
     if let Some(peer) = options.transfer_to {
         return udp::transfer(peer);
     }
+    if let Some(address) = &options.ask {
+        anyhow::ensure!(dial::ask(Some(&dial::connect(address)?)), "no answer");
+        return Ok(());
+    }
     if options.udp {
         return udp::serve(&options);
     }
     let environment = env::vars().collect();
+    if options.one_client {
+        let client = io::stdin().as_fd().try_clone_to_owned()?.into();
+        let server = Server::new(options, environment, Vec::new())?;
+        http::converse(&server, "descriptor 0", &client, ledger::Entry::begin());
+        return Ok(());
+    }
     let mut entry = ledger::Entry::begin();
     let listeners = sockets::open(&options)?;
     entry.write(&listeners[0].source);
@@ -126,15 +166,10 @@ fn main() -> Result<()> {
         nix::unistd::daemon(true, false)?;
     }
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGUSR1])?;
-    let pid = process::id().to_string();
-    let server = Arc::new(Server {
-        instance: options.instance.clone().unwrap_or(pid),
-        loading: AtomicBool::new(options.loading),
-        options,
-        environment,
-        listeners,
-        lingering: AtomicBool::new(false),
-    });
+    if options.seccomp {
+        sockets::forbid_new_listeners()?;
+    }
+    let server = Arc::new(Server::new(options, environment, listeners)?);
     if let Some(fields) = &server.options.notify {
         notify::send(fields);
     }
@@ -160,6 +195,11 @@ fn main() -> Result<()> {
         }
     }
 
+    let kept = (server.options.connect.as_deref().map(dial::connect)).transpose()?;
+    if kept.is_some() {
+        dial::ask(kept.as_ref());
+    }
+
     for signal in &mut signals {
         let on_signal = server.options.on_signal;
         let lingering = matches!(on_signal, OnSignal::Linger);
@@ -168,8 +208,18 @@ fn main() -> Result<()> {
             notify::send(fields);
         }
         journal::record(Signal::try_from(signal)?.as_str());
+        if let Some(address) = &server.options.connect_on_signal {
+            dial::connect(address)?;
+        }
+        if let Some(address) = &server.options.ask_on_signal {
+            let fresh = kept.is_none().then(|| dial::connect(address).ok());
+            dial::ask(kept.as_ref().or(fresh.flatten().as_ref()));
+        }
+        if let Some(graceful) = &server.graceful {
+            graceful.shut_down();
+        }
         match on_signal {
-            OnSignal::Exit => server.exit(),
+            OnSignal::Exit | OnSignal::Graceful => server.exit(),
             OnSignal::Ignore => {}
             OnSignal::Linger => {
                 journal::wait_at_gate();
@@ -181,6 +231,35 @@ fn main() -> Result<()> {
 }
 
 impl Server {
+    fn new(
+        options: Options,
+        environment: BTreeMap<String, String>,
+        listeners: Vec<Listener>,
+    ) -> io::Result<Server> {
+        let is_graceful = matches!(options.on_signal, OnSignal::Graceful);
+        Ok(Server {
+            instance: (options.instance.clone()).unwrap_or(process::id().to_string()),
+            loading: AtomicBool::new(options.loading),
+            options,
+            environment,
+            listeners,
+            graceful: is_graceful.then(Graceful::new).transpose()?,
+            lingering: AtomicBool::new(false),
+        })
+    }
+
+    fn is_shutting_down(&self) -> bool {
+        (self.graceful.as_ref()).is_some_and(Graceful::is_shutting_down)
+    }
+
+    fn serve(&self, index: usize, client: socket2::Socket, entry: ledger::Entry) -> u64 {
+        let answers = http::converse(self, &self.listeners[index].source, &client, entry);
+        if let Some(graceful) = &self.graceful {
+            graceful.close(client);
+        }
+        answers
+    }
+
     fn load(&self) {
         journal::wait_at_gate();
         self.loading.store(false, Ordering::SeqCst);
@@ -193,18 +272,26 @@ impl Server {
             journal::wait_at_gate();
         }
         let mut served = 0;
-        while let Ok((client, entry)) = self.listeners[index].accept() {
+        while let Ok((client, entry)) = self.accept(&self.listeners[index]) {
             if let Some(limit) = self.options.exit_after {
                 // A connection without a request, such as zso's probe, is no client.
-                served += u64::from(http::converse(&self, index, &client, entry) > 0);
+                served += u64::from(self.serve(index, client, entry) > 0);
                 if served == limit {
                     self.exit();
                 }
             } else {
                 let server = Arc::clone(&self);
-                thread::spawn(move || http::converse(&server, index, &client, entry));
+                thread::spawn(move || server.serve(index, client, entry));
             }
         }
+    }
+
+    fn accept(&self, listener: &Listener) -> io::Result<(socket2::Socket, ledger::Entry)> {
+        if self.options.stallable {
+            ledger::wait_for_client(&listener.socket);
+            journal::wait_while("stall");
+        }
+        listener.accept(self.graceful.as_ref())
     }
 
     fn exit(&self) -> ! {

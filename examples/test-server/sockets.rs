@@ -8,9 +8,13 @@ use std::{env, fs, io};
 use anyhow::{Context, Result};
 use listenfd::ListenFd;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::socket::setsockopt;
+use nix::{setsockopt_impl, sockopt_impl};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use socket2::{SockAddr, Socket, Type};
 
 use crate::Options;
+use crate::graceful::Graceful;
 use crate::ledger::{self, Entry};
 
 pub struct Listener {
@@ -53,7 +57,45 @@ pub fn open(options: &Options) -> Result<Vec<Listener>> {
             fcntl(&listener.socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         }
     }
+    if options.defer_accept {
+        for listener in &listeners {
+            setsockopt(&listener.socket, TcpDeferAccept, &30)?;
+        }
+    }
     Ok(listeners)
+}
+
+sockopt_impl!(
+    TcpDeferAccept,
+    SetOnly,
+    libc::IPPROTO_TCP,
+    libc::TCP_DEFER_ACCEPT,
+    libc::c_int
+);
+
+/// IP:PORT or unix:PATH.
+pub fn parse(text: &str) -> Result<SockAddr> {
+    Ok(match text.strip_prefix("unix:") {
+        Some(path) => SockAddr::unix(path)?,
+        None => text.parse::<SocketAddr>()?.into(),
+    })
+}
+
+/// From now on, a call that could replace a listener kills the process.
+pub fn forbid_new_listeners() -> Result<()> {
+    let calls = [
+        libc::SYS_bind,
+        libc::SYS_dup3,
+        libc::SYS_pidfd_getfd,
+        libc::SYS_recvmsg,
+    ];
+    let filter = SeccompFilter::new(
+        calls.map(|call| (call, Vec::new())).into(),
+        SeccompAction::Allow,
+        SeccompAction::KillProcess,
+        env::consts::ARCH.try_into()?,
+    )?;
+    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
 }
 
 impl Listener {
@@ -67,10 +109,7 @@ impl Listener {
 
     fn bind(text: &str, options: &Options) -> Result<Listener> {
         let path = text.strip_prefix("unix:").map(PathBuf::from);
-        let address = match &path {
-            Some(path) => SockAddr::unix(path)?,
-            None => text.parse::<SocketAddr>()?.into(),
-        };
+        let address = parse(text)?;
         if let Some(path) = path.as_ref().filter(|_| options.unlink) {
             let _ = fs::remove_file(path);
         }
@@ -96,10 +135,14 @@ impl Listener {
     }
 
     /// Waits for a client, whether the listener blocks or not.
-    pub fn accept(&self) -> io::Result<(Socket, Entry)> {
+    pub fn accept(&self, graceful: Option<&Graceful>) -> io::Result<(Socket, Entry)> {
+        let next = || match graceful {
+            Some(graceful) => graceful.accept(&self.socket),
+            None => Ok(self.socket.accept()?.0),
+        };
         loop {
-            match ledger::take(&self.socket, || self.socket.accept()) {
-                Ok(((client, _), entry)) => return Ok((client, entry)),
+            match ledger::take(&self.socket, next) {
+                Ok(taken) => return Ok(taken),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     ledger::wait_for_client(&self.socket);
                 }

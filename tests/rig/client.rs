@@ -134,10 +134,8 @@ impl Connection {
         let mut bytes = Vec::new();
         self.socket.read_to_end(&mut bytes)?;
         Reply::parse(&bytes).ok_or_else(|| {
-            io::Error::other(format!(
-                "closed after {:?}",
-                String::from_utf8_lossy(&bytes)
-            ))
+            let error = format!("closed after {:?}", String::from_utf8_lossy(&bytes));
+            io::Error::new(ErrorKind::UnexpectedEof, error)
         })
     }
 
@@ -146,19 +144,42 @@ impl Connection {
         self.try_reply().expect("the client was lost")
     }
 
-    /// One request that leaves the connection open.
+    /// Reads the reply, and asserts that the app had this very socket for its peer.
     #[track_caller]
-    pub fn get_and_keep_alive(&mut self, path: &str) -> Reply {
-        self.request(path, "1.1").expect("cannot send a request");
+    pub fn reply_from_the_app_itself(self) -> Reply {
+        let own = self.as_peer();
+        let reply = self.reply().served();
+        assert_eq!(reply.facts().peer(), own, "the app saw another peer");
+        reply
+    }
+
+    /// What the app sees if nothing stands between.
+    pub fn as_peer(&self) -> Peer {
+        let address = self.socket.local_addr().unwrap().as_socket();
+        address.map_or(Peer::Process(std::process::id()), Peer::Address)
+    }
+
+    /// One request that leaves the connection open.
+    pub fn try_get_and_keep_alive(&mut self, path: &str) -> io::Result<Reply> {
+        self.request(path, "1.1")?;
         let (mut bytes, mut buffer) = (Vec::new(), [0; 4096]);
         loop {
-            let length = self.socket.read(&mut buffer).expect("the client was lost");
-            assert_ne!(length, 0, "the connection was closed");
-            bytes.extend_from_slice(&buffer[..length]);
+            match self.socket.read(&mut buffer) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(length) => bytes.extend_from_slice(&buffer[..length]),
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error) => return Err(error),
+            }
             if let Some(reply) = Reply::parse(&bytes) {
-                return reply.served();
+                return Ok(reply);
             }
         }
+    }
+
+    #[track_caller]
+    pub fn get_and_keep_alive(&mut self, path: &str) -> Reply {
+        let reply = self.try_get_and_keep_alive(path);
+        reply.expect("the client was lost").served()
     }
 
     /// Waits until the other side closes or resets the connection, with nothing sent.
@@ -231,9 +252,25 @@ pub struct Facts {
     pub pid: u32,
     pub uid: u32,
     pub peer: Option<SocketAddr>,
+    /// On a Unix socket.
+    #[serde(rename = "peerPid")]
+    pub peer_pid: u32,
     /// How it came by the listener: "bind ADDRESS" or "descriptor N".
     pub source: String,
     pub dir: PathBuf,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
+}
+
+impl Facts {
+    pub fn peer(&self) -> Peer {
+        (self.peer).map_or(Peer::Process(self.peer_pid), Peer::Address)
+    }
+}
+
+/// The other end of a TCP connection, or of one on a Unix socket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    Address(SocketAddr),
+    Process(u32),
 }

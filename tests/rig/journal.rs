@@ -30,8 +30,14 @@ impl Project {
     /// A request that the app has read, and will answer once the gate opens.
     #[track_caller]
     pub fn request_in_flight(&self, address: &Address) -> Connection {
+        self.request_held(address, "/hold")
+    }
+
+    /// A request whose `target` makes the app wait at a gate, once it has got there.
+    #[track_caller]
+    pub fn request_held(&self, address: &Address, target: &str) -> Connection {
         let before = self.events("hold").len();
-        let connection = address.send("/hold");
+        let connection = address.send(target);
         wait_until("the app to read the request", || {
             self.events("hold").len() > before
         });
@@ -52,6 +58,23 @@ impl Project {
     }
 
     pub fn open_gate(&self) {
-        fs::write(self.root().join("gate"), "").unwrap();
+        self.open("gate");
+    }
+
+    pub fn open(&self, gate: &str) {
+        fs::write(self.root().join(gate), "").unwrap();
+    }
+
+    pub fn close_gate(&self) {
+        fs::remove_file(self.root().join("gate")).unwrap();
+    }
+
+    /// Keeps a `--stallable` server from accepting, so that its clients stay in its lane's queue.
+    pub fn stall(&self) {
+        fs::write(self.root().join("stall"), "").unwrap();
+    }
+
+    pub fn end_stall(&self) {
+        fs::remove_file(self.root().join("stall")).unwrap();
     }
 }

@@ -19,7 +19,7 @@ mod status;
 mod streams;
 mod wait;
 
-pub use client::{Address, Connection, Facts, Reply};
+pub use client::{Address, Connection, Facts, Peer, Reply};
 pub use datagrams::UdpClient;
 pub use fleet::serve_all;
 pub use flood::{Flood, Load, Tally};
