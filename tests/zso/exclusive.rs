@@ -1,6 +1,6 @@
 //! Apps that share an `exclusive` name take turns.
 
-use crate::rig::{Load, Project, serve_all, wait_until};
+use crate::rig::{Load, Project, holds_for, serve_all, wait_until};
 
 const GPU: &str = "exclusive = 'gpu'";
 
@@ -122,4 +122,27 @@ fn a_holder_keeps_its_turn_while_it_has_work_of_its_own() {
     std::fs::remove_file(job).unwrap();
     whisper.get("/");
     assert_never_two_at_once(&project);
+}
+
+#[test]
+fn a_turn_cuts_no_work_and_those_who_wait_get_the_fallback_at_their_start_timeout() {
+    for target in ["/hold", "/?pause=gate"] {
+        let apps = [
+            ("llama", "drainTimeout = 0.2"),
+            ("hasty", "startTimeout = 1"),
+            ("whisper", ""),
+        ];
+        let (project, [llama, hasty, whisper]) = serve_all(&format!("[defaults]\n{GPU}"), apps);
+        let request = project.request_held(&llama, target);
+        hasty.send("/").reply().assert_fallback();
+        let patient = whisper.send("/");
+        holds_for(0.5, "the turn waits", || patient.is_silent());
+        assert_eq!(project.events("SIGTERM"), [0; 0]);
+
+        project.open_gate();
+        request.reply().served();
+        patient.reply().served();
+        assert_eq!(project.app("llama").last_error, None);
+        assert_never_two_at_once(&project);
+    }
 }

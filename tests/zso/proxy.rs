@@ -212,3 +212,23 @@ fn an_outside_server_that_died_is_started_again_for_the_next_client() {
         assert_eq!(client.reply().served().pid(), server.pid());
     }
 }
+
+#[test]
+fn a_client_that_keeps_its_end_after_the_server_has_closed_keeps_nothing_awake() {
+    for (project, upstream) in Project::of_each_transport() {
+        let command = format!("test-server --unlink --bind {upstream}");
+        let web = relaying(&project, &command, &upstream, "idleTimeout = 0.3");
+        let supervisor = project.supervisor();
+        web.get("/");
+        project.wait_for_state("web", "asleep");
+        let before = processes::descriptor_count(supervisor);
+
+        let mut client = web.send("/");
+        assert!(client.rest().starts_with("HTTP/1.1 200"));
+        let app = project.wait_for_state("web", "asleep");
+        assert_eq!((app.open, app.last_error), (0, None));
+        wait_until("the relay's descriptors to be closed", || {
+            processes::descriptor_count(supervisor) <= before
+        });
+    }
+}

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
-use crate::rig::{Project, declare, holds_for, processes, serve, wait_until};
+use crate::rig::{Address, Project, declare, holds_for, processes, serve, wait_until};
 
 #[test]
 fn stop_finishes_what_is_in_flight_and_refuses_new_clients() {
@@ -183,4 +183,66 @@ fn a_stop_goes_on_when_its_command_is_interrupted() {
     project.open_gate();
     client.reply().served();
     wait_until("everything to end", || project.processes().is_empty());
+}
+
+/// The apps `api` and `db`, in either order in the file. DB in `command` stands for db's address.
+fn api_and_db(command: &str, keys: &str) -> impl Iterator<Item = (Project, Address, Address)> {
+    [false, true].into_iter().map(move |db_first| {
+        let project = Project::new();
+        let (api, db) = (project.address(), project.address());
+        let command = command.replace("DB", &db.to_string());
+        let mut tables = [
+            format!("[apps.api]\nlisten = '{api}'\ncommand = '{command}'\n{keys}\n"),
+            format!("[apps.db]\nlisten = '{db}'\ncommand = 'test-server'\n{keys}\n"),
+        ];
+        tables.rotate_left(db_first.into());
+        project.configure(tables.concat());
+        project.start();
+        (project, api, db)
+    })
+}
+
+#[test]
+fn a_request_that_is_finishing_can_still_reach_another_app_awake_or_asleep() {
+    for db_is_awake in [false, true] {
+        for (project, api, db) in api_and_db("test-server", "") {
+            if db_is_awake {
+                db.get("/");
+            }
+            let request = project.request_held(&api, &format!("/?wait=gate&ask={db}"));
+            let mut stop = project.spawn("zso stop");
+            stop.wait_for_output("api: waiting for 1 open connection");
+            assert!(stop.is_running());
+            project.open_gate();
+            request.reply().served();
+            stop.wait().succeeds();
+            project.assert_no_process();
+        }
+    }
+}
+
+#[test]
+fn an_app_can_still_reach_another_after_its_own_signal() {
+    for (project, api, _) in api_and_db("test-server --ask-on-signal DB", "") {
+        let pid = api.get("/").pid();
+        project.stop();
+        assert_eq!(project.events("answered"), [pid]);
+    }
+}
+
+#[test]
+fn an_app_stops_after_the_one_that_is_connected_to_it() {
+    let command = "test-server --connect DB --ask-on-signal DB";
+    for (project, api, db) in api_and_db(command, "drainQuiet = 0.1") {
+        let request = project.request_in_flight(&api);
+        let pids = [project.wait_for_event("answered"), db.get("/").pid()];
+        let stop = project.spawn("zso stop");
+        holds_for(0.6, "both run", || project.events("SIGTERM").is_empty());
+        project.open_gate();
+        request.reply().served();
+        let output = stop.wait().succeeds().output();
+        assert!(!output.contains("at the stop signal"), "{output}");
+        assert_eq!(project.events("answered"), [pids[0]; 2]);
+        assert_eq!(project.events("exit"), pids);
+    }
 }
