@@ -2,24 +2,19 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use fastrand::Rng;
 
 use crate::ledger::Ledger;
 use crate::rig::{Address, Project};
 
-/// Reads the three lines of a request, and answers. The first goes into the ledger.
-const ONE_CLIENT: &str = concat!(
-    r#"read a path b && echo $$ $path >>"${LEDGER:-/dev/null}" && read c && read d && "#,
-    r#"printf "HTTP/1.0 200 OK\r\nContent-Length: 2\r\n\r\nok""#
-);
-
 /// A handoff, and a command in which ADDRESS stands for the address that it binds.
 const STREAM_KINDS: [(&str, &str); 9] = [
     ("auto", "test-server --bind ADDRESS --unlink"),
     ("fds", "test-server --inherit"),
     ("stdin", "test-server --stdin"),
-    ("connection", ONE_CLIENT),
+    ("connection", "test-server --one-client"),
     ("proxy", "test-server --bind ADDRESS"),
     ("auto", "test-server --bind ADDRESS --unlink --workers 2"),
     ("auto", "test-server --bind ADDRESS --unlink --daemonize"),
@@ -67,6 +62,8 @@ struct App {
 
 pub struct Apps {
     apps: Vec<App>,
+    admin: Address,
+    drain_timeout: Duration,
     /// Kills need the ledgers. They would also open breakers, and a fallback counts as a loss.
     kills: bool,
 }
@@ -82,6 +79,7 @@ impl Apps {
         count: usize,
         ip: IpAddr,
         kills: bool,
+        drain_timeout: Duration,
         rng: &mut Rng,
     ) -> Apps {
         let app = |index| {
@@ -101,6 +99,8 @@ impl Apps {
         };
         let apps = Apps {
             apps: (0..count).map(app).collect(),
+            admin: project.address(),
+            drain_timeout,
             kills,
         };
         apps.write(project, |app| app.keys.clone());
@@ -113,6 +113,17 @@ impl Apps {
 
     pub fn upstream(&self, index: usize) -> &Address {
         &self.apps[index].upstream
+    }
+
+    /// How many connections of each app the running zso says that it has cut.
+    pub fn cuts(&self) -> Vec<u64> {
+        let metrics = self.admin.get("/metrics").body;
+        let count = |index| {
+            let series = format!("zso_app_cut_connections_total{{app=\"{}\"}} ", name(index));
+            let value = metrics.lines().find_map(|line| line.strip_prefix(&series));
+            value.expect(&series).parse().unwrap()
+        };
+        (0..self.apps.len()).map(count).collect()
     }
 
     /// Gives one app another handoff, command and limits.
@@ -135,9 +146,13 @@ impl Apps {
     }
 
     fn write(&self, project: &Project, keys: impl Fn(&App) -> String) {
-        let mut file = String::new();
+        let mut file = format!(
+            "[admin]\nlisten = '{}'\n[defaults]\ndrainTimeout = '{}ms'\n",
+            self.admin,
+            self.drain_timeout.as_millis()
+        );
         if self.kills {
-            file += "[defaults]\nbreaker = { failures = 1000, volume = 1000000 }\n";
+            file += "breaker = { failures = 1000, volume = 1000000 }\n";
         }
         for (index, app) in self.apps.iter().enumerate() {
             let (name, listen) = (name(index), &app.listen);
@@ -158,8 +173,21 @@ impl App {
         } else {
             self.listen.to_string()
         };
-        let command = command.replace("ADDRESS", &binds);
-        let mut keys = format!("handoff = '{handoff}'\ncommand = {command:?}\n");
+        let mut command = command.replace("ADDRESS", &binds);
+        // The app's answers tell each client which handoff it came by.
+        let mut keys = format!("handoff = '{handoff}'\nenv.HANDOFF = '{handoff}'\n");
+        if matches!(self.listen, Door::Stream(_)) && handoff != "connection" {
+            // Workers are abrupt, whatever their parent is.
+            if rng.u8(..5) < 2 && !command.contains("--workers") {
+                command += " --on-signal graceful";
+                keys += "graceful = true\n";
+            }
+            if rng.u8(..3) == 0 {
+                command += " --notify READY=1";
+                keys += "ready.notify = true\n";
+            }
+        }
+        keys += &format!("command = {command:?}\n");
         if handoff == "connection" {
             return keys;
         }

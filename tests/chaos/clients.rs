@@ -3,20 +3,23 @@
 //! They crowd round a few apps at a time, so that those are busy while the others freeze and sleep.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
-use std::{fmt, process, thread};
+use std::{fmt, thread};
 
 use fastrand::Rng;
 
 use crate::apps::{Door, name};
+use crate::cuts::Cuts;
 use crate::kills::Kill;
-use crate::rig::{Address, DEADLINE, Project};
+use crate::rig::{DEADLINE, Project};
+use crate::traffic::{Kind, Visit, draw_length};
+use crate::waits::Waits;
 
 /// The most datagrams that are unanswered at once. A default receive buffer holds about 250.
 const WINDOW: usize = 64;
@@ -32,7 +35,10 @@ pub struct Crowd {
     window: AtomicUsize,
     served: AtomicU64,
     datagrams_served: AtomicU64,
-    longest_wait_ms: AtomicU64,
+    drain_timeout: Duration,
+    recalled: AtomicBool,
+    waits: Mutex<Waits>,
+    cuts: Mutex<Cuts>,
     lost_to_kills: AtomicU64,
     /// Those that have yet to be held against the kills.
     losses: Mutex<Vec<Loss>>,
@@ -44,13 +50,20 @@ pub struct Client {
     pub app: usize,
     /// The peer that the app sees if nothing is between them: a port, or on a Unix socket a pid.
     pub origin: Option<u32>,
+    pub kind: Kind,
 }
 
 pub struct Loss {
-    pub app: usize,
-    pub ticket: Ticket,
-    pub during: Range<Instant>,
+    pub visit: Visit,
     pub error: io::Error,
+}
+
+impl Loss {
+    fn of(visit: &Visit, error: io::Error) -> Loss {
+        let mut visit = visit.clone();
+        visit.during.end = Instant::now();
+        Loss { visit, error }
+    }
 }
 
 /// Sends the clients home when dropped, so that a failure ends the run.
@@ -63,16 +76,24 @@ impl Drop for Dismissal<'_> {
 }
 
 impl Crowd {
-    pub fn new(doors: Vec<Door>, connections: u64) -> Crowd {
+    pub fn new(
+        doors: Vec<Door>,
+        connections: u64,
+        bound: Duration,
+        drain_timeout: Duration,
+    ) -> Crowd {
         Crowd {
             popular: std::array::from_fn(|place| (place % doors.len()).into()),
+            cuts: Cuts::new(doors.len(), drain_timeout).into(),
             doors,
             remaining: connections.into(),
             waiting: Mutex::default(),
             window: WINDOW.into(),
             served: 0.into(),
             datagrams_served: 0.into(),
-            longest_wait_ms: 0.into(),
+            drain_timeout,
+            recalled: false.into(),
+            waits: Waits::new(bound, drain_timeout).into(),
             lost_to_kills: 0.into(),
             losses: Mutex::default(),
             kills: Mutex::default(),
@@ -95,47 +116,73 @@ impl Crowd {
         rng.usize(..self.doors.len())
     }
 
+    pub fn app_with_a_long_connection(&self, rng: &mut Rng) -> Option<usize> {
+        let mut clients = self.waiting();
+        clients.retain(|_, client| client.kind != Kind::Request);
+        rng.choice(clients.values()).map(|client| client.app)
+    }
+
     /// The clients that have come and have no answer yet.
     pub fn waiting(&self) -> BTreeMap<Ticket, Client> {
         self.waiting.lock().unwrap().clone()
     }
 
-    /// One client's life.
-    pub fn visit(&self, udp: &UdpSocket, mut rng: Rng) {
-        while let Ok(ticket) = (self.remaining).fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1)) {
+    /// Makes the long connections end now, for as long as `action` takes.
+    pub fn without_long_connections<T>(&self, action: impl FnOnce() -> T) -> T {
+        self.recalled.store(true, SeqCst);
+        let result = action();
+        self.recalled.store(false, SeqCst);
+        result
+    }
+
+    /// One client's life. Its connections are all long ones, or all of one request.
+    pub fn visit(&self, udp: &UdpSocket, stays_long: bool, mut rng: Rng) {
+        let is_recalled = || self.recalled.load(SeqCst) || self.is_done();
+        loop {
+            if stays_long {
+                thread::sleep(Duration::from_millis(rng.u64(..200)));
+            }
+            let next = (self.remaining).fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1));
+            let Ok(ticket) = next else { return };
             if rng.u8(..200) == 0 {
                 self.popular[rng.usize(..self.popular.len())].store(self.any_app(&mut rng), SeqCst);
             }
             let (app, began) = (self.busy_app(&mut rng), Instant::now());
-            let loss = |error| Loss {
-                app,
-                ticket,
-                during: began..Instant::now(),
-                error,
+            let kind = match self.doors[app] {
+                Door::Stream(_) if stays_long => Kind::draw_long(&mut rng),
+                _ => Kind::Request,
             };
+            let mut visit = Visit::new(app, ticket, kind, began);
             let arrive = |origin| {
-                (self.waiting.lock().unwrap()).insert(ticket, Client { app, origin });
+                (self.waiting.lock().unwrap()).insert(ticket, Client { app, origin, kind });
             };
             let outcome = match &self.doors[app] {
-                Door::Stream(address) => ask(address, ticket, arrive, &mut rng),
+                Door::Stream(address) => {
+                    let leave_at = began + draw_length(self.drain_timeout, &mut rng);
+                    let stays = || Instant::now() < leave_at && !is_recalled();
+                    visit.make(address, arrive, stays, &mut rng)
+                }
                 Door::Udp(address) => self.within_window(|| {
                     send(udp, *address, ticket)?;
                     arrive(None);
                     receive(udp, ticket, || {
-                        self.excuses(&loss(io::Error::other("silence")))
-                    })
+                        self.excuses(&Loss::of(&visit, io::Error::other("silence")))
+                    })?;
+                    visit.wait = Some(began..Instant::now());
+                    Ok(())
                 }),
             };
             self.waiting.lock().unwrap().remove(&ticket);
+            visit.during.end = Instant::now();
+            self.waits.lock().unwrap().record(&visit);
             match outcome {
                 Ok(()) => {
                     if self.served.fetch_add(1, SeqCst) % 100_000 == 99_999 {
                         println!("so far: {self}");
                     }
-                    (self.longest_wait_ms).fetch_max(began.elapsed().as_millis() as u64, SeqCst);
                 }
                 Err(error) => {
-                    self.losses.lock().unwrap().push(loss(error));
+                    self.losses.lock().unwrap().push(Loss::of(&visit, error));
                     // Refusals are so quick that they would use up the run while zso is dead.
                     thread::sleep(Duration::from_millis(100));
                 }
@@ -162,7 +209,7 @@ impl Crowd {
             .lock()
             .unwrap()
             .iter()
-            .any(|kill| kill.explains(loss))
+            .any(|kill| kill.explains(loss, self.drain_timeout))
     }
 
     /// How many clients a killed app had in its queue, and how many the apps of a killed zso held.
@@ -178,54 +225,48 @@ impl Crowd {
         self.kills.lock().unwrap().push(kill);
     }
 
+    /// Adds what a zso has counted, at the end of its life.
+    pub fn note_counted_cuts(&self, counts: &[u64]) {
+        self.cuts.lock().unwrap().add_counted(counts);
+    }
+
     /// Not to be called during a kill.
     pub fn assert_nothing_lost(&self, project: &Project) {
         let losses = std::mem::take(&mut *self.losses.lock().unwrap());
         for loss in losses {
             if self.excuses(&loss) {
                 self.lost_to_kills.fetch_add(1, SeqCst);
-                continue;
+            } else if !self.cuts.lock().unwrap().admit(&loss, project) {
+                let what = format!("was lost: {}", loss.error);
+                self.fail(project, &loss.visit, &what);
             }
-            let (name, Range { start, end }) = (name(loss.app), loss.during);
-            panic!(
-                "client {} of {name} that came at {} was lost after {:?}: {}\nuntil then: {self}\n{}\n{}",
-                loss.ticket,
-                humantime::format_rfc3339_millis(std::time::SystemTime::now() - start.elapsed()),
-                end - start,
-                loss.error,
-                project.zso(&format!("status {name}")).output(),
-                project.zso(&format!("logs {name} -n 40")).output(),
-            );
         }
     }
-}
 
-/// One client in fifty hesitates before its request, and as many in the middle of it.
-fn ask(
-    address: &Address,
-    ticket: Ticket,
-    arrive: impl Fn(Option<u32>),
-    rng: &mut Rng,
-) -> io::Result<()> {
-    let mut connection = address.try_connect()?;
-    let local = connection.socket.local_addr()?.as_socket();
-    arrive(Some(
-        local.map_or(process::id(), |local| local.port().into()),
-    ));
-    let request = format!("GET /{ticket} HTTP/1.0\r\nHost: localhost\r\n\r\n");
-    let (early, late) = request.split_at(match rng.u8(..50) {
-        0 => 0,
-        1 => request.find("Host").unwrap(),
-        _ => request.len(),
-    });
-    connection.socket.write_all(early.as_bytes())?;
-    if !late.is_empty() {
-        thread::sleep(Duration::from_millis(rng.u64(..30)));
-        connection.socket.write_all(late.as_bytes())?;
+    /// The checks that need the whole run.
+    pub fn assert_cuts_counted_and_waits_bounded(&self, project: &Project) {
+        let uncounted = self.cuts.lock().unwrap().uncounted();
+        if let Some((visit, what)) = uncounted {
+            self.fail(project, &visit, &what);
+        }
+        let stalled = (self.waits.lock().unwrap()).judge(&self.kills.lock().unwrap());
+        if let Some((visit, what)) = stalled {
+            self.fail(project, &visit, &what);
+        }
     }
-    match connection.try_reply()? {
-        reply if reply.status == 200 => Ok(()),
-        reply => Err(io::Error::other(format!("{reply:?}"))),
+
+    fn fail(&self, project: &Project, visit: &Visit, what: &str) -> ! {
+        let (name, Range { start, end }) = (name(visit.app), &visit.during);
+        panic!(
+            "client {} of {name} ({:?}), which came at {} and stayed {:?}, {what}\n\
+             until then: {self}\n{}\n{}",
+            visit.ticket,
+            visit.kind,
+            humantime::format_rfc3339_millis(std::time::SystemTime::now() - start.elapsed()),
+            *end - *start,
+            project.zso(&format!("status {name}")).output(),
+            project.zso(&format!("logs {name} -n 60")).output(),
+        );
     }
 }
 
@@ -257,8 +298,12 @@ impl fmt::Display for Crowd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "{:?} clients served, {:?} of them on UDP, {:?} lost to kills, longest wait {:?} ms",
-            self.served, self.datagrams_served, self.lost_to_kills, self.longest_wait_ms
+            "{:?} clients served, {:?} of them on UDP, {:?} lost to kills; {}; {}",
+            self.served,
+            self.datagrams_served,
+            self.lost_to_kills,
+            self.cuts.lock().unwrap(),
+            self.waits.lock().unwrap()
         )
     }
 }

@@ -19,6 +19,7 @@ use crate::apps::{Apps, name};
 use crate::clients::{Crowd, Loss, Ticket};
 use crate::ledger::Ledger;
 use crate::rig::{Project, processes, wait_until};
+use crate::traffic::overlap;
 
 pub enum Kill {
     App {
@@ -38,12 +39,15 @@ pub enum Kill {
 }
 
 impl Kill {
-    /// No kill excuses a hang, and an app's does not close its sockets.
-    pub fn explains(&self, loss: &Loss) -> bool {
-        let meets = |span: &Range<_>| loss.during.start < span.end && span.start < loss.during.end;
-        match (self, loss.error.kind()) {
-            (_, ErrorKind::WouldBlock | ErrorKind::TimedOut) => false,
-            (Kill::Zso { during, held }, _) => meets(during) && !held.contains(&loss.ticket),
+    /// No kill excuses a hang or a wrong peer, and an app's does not close its sockets.
+    pub fn explains(&self, Loss { visit, error }: &Loss, drain_timeout: Duration) -> bool {
+        let meets = |span| overlap(&visit.during, span);
+        match (self, error.kind()) {
+            (_, ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::InvalidData) => false,
+            // The count of its last cuts dies with it.
+            (Kill::Zso { during, held }, _) => {
+                meets(during) && (!held.contains(&visit.ticket) || visit.may_be_cut(drain_timeout))
+            }
             (Kill::App { .. }, ErrorKind::ConnectionRefused | ErrorKind::NotFound) => false,
             (
                 Kill::App {
@@ -54,8 +58,8 @@ impl Kill {
                 },
                 _,
             ) => {
-                *app == loss.app
-                    && (held.contains(&loss.ticket) || upstream.as_ref().is_some_and(meets))
+                *app == visit.app
+                    && (held.contains(&visit.ticket) || upstream.as_ref().is_some_and(meets))
             }
         }
     }
@@ -81,7 +85,10 @@ impl Kill {
         let taken = ledger.taken(|ticket| waiting.contains_key(&ticket));
         // Under `connection` a process is born with its client, and takes no lock to name it.
         pids.retain(|&pid| {
-            processes::read(pid, "comm") == "test-server\n"
+            let line = processes::read(pid, "cmdline");
+            let program = line.split('\0').next().unwrap();
+            (program.ends_with("/test-server") || program == "test-server")
+                && !line.contains("--one-client")
                 || taken.iter().any(|taken| taken.pid == pid)
         });
         if pids.is_empty() {
@@ -105,7 +112,7 @@ impl Kill {
     }
 
     /// Starts the next zso too, once the apps have had the chance to finish what they hold.
-    pub fn of_zso(project: &Project, crowd: &Crowd, rng: &mut Rng) -> Kill {
+    pub fn of_zso(project: &Project, apps: &Apps, crowd: &Crowd, rng: &mut Rng) -> Kill {
         let (supervisor, old) = (project.supervisor(), project.processes());
         let waiting = crowd.waiting();
         let busy: BTreeSet<_> = waiting.values().map(|client| client.app).collect();
@@ -114,6 +121,7 @@ impl Kill {
         held.retain(|taken| taken.peer.is_none() || taken.peer == waiting[&taken.ticket].origin);
 
         let began = Instant::now();
+        crowd.note_counted_cuts(&apps.cuts());
         kill(&[supervisor]);
         wait_until("the apps to finish without zso", || {
             // One that zso was checking for clients stays suspended.

@@ -4,7 +4,9 @@
 //! |---------------------|-----------|--------------------------------------------------------|
 //! | `CHAOS_CONNECTIONS` | 1,000,000 | Of all clients together                                |
 //! | `CHAOS_APPS`        | 50        |                                                        |
-//! | `CHAOS_CLIENTS`     | 16        | How many connections are open at once                  |
+//! | `CHAOS_CLIENTS`     | 16        | How many single requests are open at once              |
+//! | `CHAOS_LONG`        | 4         | How many long connections are open beside them         |
+//! | `CHAOS_WAIT_MS`     | 2,000     | The bound on a new client's wait; 20,000 on a network  |
 //! | `CHAOS_SEED`        | random    | Repeats the choices, though not their timing           |
 //! | `CHAOS_DELAY_MS`    | 20        | Between the namespaces, each way, give or take half    |
 //! | `CHAOS_LOSS`        | 2         | The percentage of packets that are dropped, each way   |
@@ -14,16 +16,19 @@ pub mod rig;
 
 mod apps;
 mod clients;
+mod cuts;
 mod kills;
 mod ledger;
 mod mischief;
 mod network;
 mod rest;
+mod traffic;
+mod waits;
 
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::str::FromStr;
 use std::sync::Mutex;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use fastrand::Rng;
@@ -62,21 +67,27 @@ fn run(mode: &str, kills: bool, network: Option<&Network>) {
 
     let project = Project::new();
     let ip = IpAddr::from(network.map_or(Ipv4Addr::LOCALHOST, |_| network::SERVER));
-    let mut apps = Apps::declare(&project, variable("CHAOS_APPS", 50), ip, kills, &mut rng);
+    let bound = Duration::from_millis(variable("CHAOS_WAIT_MS", network.map_or(2000, |_| 20_000)));
+    // Longer than the bound, so that a client which waits for a whole drain is noticed.
+    let drain_timeout = bound * 3 / 2;
+    let count = variable("CHAOS_APPS", 50);
+    let mut apps = Apps::declare(&project, count, ip, kills, drain_timeout, &mut rng);
     project.start();
     let before = Rest::reach(&project, &apps);
 
-    let crowd = Crowd::new(apps.doors(), variable("CHAOS_CONNECTIONS", 1_000_000));
+    let connections = variable("CHAOS_CONNECTIONS", 1_000_000);
+    let crowd = Crowd::new(apps.doors(), connections, bound, drain_timeout);
     let mut mischief = Mischief::new(&project, &mut apps, &crowd, rng.fork());
     let began = Instant::now();
     thread::scope(|scope| {
-        for _ in 0..variable("CHAOS_CLIENTS", 16) {
+        let long = variable("CHAOS_LONG", 4);
+        for client in 0..long + variable("CHAOS_CLIENTS", 16) {
             let (crowd, rng) = (&crowd, rng.fork());
             scope.spawn(move || {
                 // The wire may drop a datagram, so this socket stays on the server's side of it.
                 let udp = UdpSocket::bind((ip, 0)).unwrap();
                 network.inspect(|network| network.cross());
-                crowd.visit(&udp, rng);
+                crowd.visit(&udp, client < long, rng);
             });
         }
         let _dismissal = crowd.dismissal();
@@ -86,8 +97,12 @@ fn run(mode: &str, kills: bool, network: Option<&Network>) {
         }
     });
     crowd.assert_nothing_lost(&project);
-    println!("{mode}: {crowd}, in {:.0?}", began.elapsed());
+    let took = began.elapsed();
+    mischief.finish_commands();
     println!("{mode}: {mischief}");
+    crowd.note_counted_cuts(&apps.cuts());
+    crowd.assert_cuts_counted_and_waits_bounded(&project);
+    println!("{mode}: in {took:.0?}, {crowd}");
     if kills {
         let (queued, held) = crowd.outlived_kills();
         println!(

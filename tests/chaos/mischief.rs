@@ -9,7 +9,7 @@ use fastrand::Rng;
 use crate::apps::{Apps, name};
 use crate::clients::Crowd;
 use crate::kills::Kill;
-use crate::rig::Project;
+use crate::rig::{Project, Running};
 
 /// What zso does of its own accord, by the words in its logs.
 const LOGGED: [(&str, &str); 4] = [
@@ -25,6 +25,24 @@ pub struct Mischief<'a> {
     crowd: &'a Crowd,
     rng: Rng,
     done: BTreeMap<&'static str, u64>,
+    commands: Vec<Command>,
+}
+
+/// One that may still be running. Its app is left alone until it has ended.
+struct Command {
+    running: Running,
+    app: usize,
+    is_reload: bool,
+    may_fail: bool,
+}
+
+impl Command {
+    fn finish(self) {
+        let outcome = self.running.wait();
+        if !self.may_fail {
+            outcome.succeeds();
+        }
+    }
 }
 
 impl<'a> Mischief<'a> {
@@ -35,19 +53,27 @@ impl<'a> Mischief<'a> {
             crowd,
             rng,
             done: BTreeMap::new(),
+            commands: Vec::new(),
         }
     }
 
     pub fn strike(&mut self, kills: bool) {
         thread::sleep(Duration::from_millis(self.rng.u64(..100)));
         let app = match self.rng.u8(..4) {
-            0 => self.crowd.any_app(&mut self.rng),
-            _ => self.crowd.busy_app(&mut self.rng),
+            0 => Some(self.crowd.any_app(&mut self.rng)),
+            1 => self.crowd.app_with_a_long_connection(&mut self.rng),
+            _ => None,
         };
+        let app = app.unwrap_or_else(|| self.crowd.busy_app(&mut self.rng));
+        self.collect_commands();
+        if self.commands.iter().any(|command| command.app == app) {
+            return;
+        }
         let deed = match self.rng.u8(..if kills { 16 } else { 10 }) {
             0..3 => self.order("restarts", &["restart"], app),
             3..6 => self.order("sleeps", &["sleep"], app),
             6 => self.order("clashes of orders", &["restart", "sleep", "restart"], app),
+            7..10 if self.commands.iter().any(|command| command.is_reload) => return,
             7..10 => self.reload(app),
             10..15 => self.kill_app(app),
             _ => self.kill_zso(),
@@ -55,21 +81,37 @@ impl<'a> Mischief<'a> {
         *self.done.entry(deed).or_default() += 1;
     }
 
-    /// Gives all the orders at once. One may fail because another overtook it.
-    fn order(&self, deed: &'static str, orders: &[&str], app: usize) -> &'static str {
-        let spawn = |order| self.project.spawn(&format!("zso {order} {}", name(app)));
-        for command in orders.iter().map(spawn).collect::<Vec<_>>() {
-            let outcome = command.wait();
-            if orders.len() == 1 {
-                outcome.succeeds();
-            }
+    /// Checks the commands that have ended. The others wait for long connections.
+    fn collect_commands(&mut self) {
+        let has_ended = |command: &mut Command| !command.running.is_running();
+        for command in self.commands.extract_if(.., has_ended) {
+            command.finish();
         }
+    }
+
+    pub fn finish_commands(&mut self) {
+        self.commands.drain(..).for_each(Command::finish);
+    }
+
+    /// Gives all the orders at once. One may fail because another overtook it.
+    fn order(&mut self, deed: &'static str, orders: &[&str], app: usize) -> &'static str {
+        self.commands.extend(orders.iter().map(|order| Command {
+            running: self.project.spawn(&format!("zso {order} {}", name(app))),
+            app,
+            is_reload: false,
+            may_fail: orders.len() > 1,
+        }));
         deed
     }
 
     fn reload(&mut self, app: usize) -> &'static str {
         self.apps.edit(self.project, app, &mut self.rng);
-        self.project.zso("reload").succeeds();
+        self.commands.push(Command {
+            running: self.project.spawn("zso reload"),
+            app,
+            is_reload: true,
+            may_fail: false,
+        });
         "reloads"
     }
 
@@ -82,7 +124,11 @@ impl<'a> Mischief<'a> {
     }
 
     fn kill_zso(&mut self) -> &'static str {
-        (self.crowd).note(Kill::of_zso(self.project, self.crowd, &mut self.rng));
+        let crowd = self.crowd;
+        crowd.without_long_connections(|| {
+            self.finish_commands();
+            crowd.note(Kill::of_zso(self.project, self.apps, crowd, &mut self.rng));
+        });
         "kills of zso"
     }
 }
