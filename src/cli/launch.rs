@@ -52,6 +52,10 @@ pub struct OneApp {
     #[arg(long, value_name = "KIND", requires = "listen")]
     handoff: Option<String>,
 
+    /// The app finishes its own requests on TERM, so zso need not wait for its connections
+    #[arg(long, requires = "listen")]
+    graceful: bool,
+
     /// The server and its arguments
     #[arg(last = true, requires = "listen")]
     command: Vec<String>,
@@ -85,6 +89,7 @@ impl Plan {
             max_requests: one_app.max_requests,
             app_port: one_app.app_port,
             handoff: one_app.handoff,
+            graceful: one_app.graceful,
             command: one_app.command,
         };
         let dir = target::working_directory()?;

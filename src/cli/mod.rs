@@ -85,16 +85,27 @@ enum Command {
     Wake(Apps),
 
     /// Drain and stop apps now; the next client wakes them
-    Sleep(Apps),
+    Sleep {
+        #[command(flatten)]
+        apps: Apps,
+
+        /// Do not wait for connections to finish
+        #[arg(long)]
+        now: bool,
+    },
 
     /// Replace running instances, and wait until the new ones are ready
     ///
-    /// Clients queue meanwhile. Apps that are asleep stay asleep, and failing apps get a fresh
-    /// chance.
+    /// The old instance serves everyone until its open connections have ended. Apps that are
+    /// asleep stay asleep, and failing apps get a fresh chance.
     Restart {
         /// The apps to restart [default: all]
         #[arg(value_name = "APP")]
         apps: Vec<String>,
+
+        /// Do not wait for connections to finish
+        #[arg(long)]
+        now: bool,
     },
 
     /// Apply the edited file
@@ -159,8 +170,8 @@ impl Cli {
             Command::Stop(arguments) => stop::execute(file, arguments),
             Command::Status(arguments) => status::execute(file, arguments),
             Command::Wake(Apps { apps }) => order::execute(file, Order::Wake, apps),
-            Command::Sleep(Apps { apps }) => order::execute(file, Order::Sleep, apps),
-            Command::Restart { apps } => order::execute(file, Order::Restart, apps),
+            Command::Sleep { apps, now } => order::execute(file, Order::Sleep { now }, apps.apps),
+            Command::Restart { apps, now } => order::execute(file, Order::Restart { now }, apps),
             Command::Reload => reload::execute(file),
             Command::Logs(arguments) => logs::execute(file, arguments),
             Command::Init(arguments) => init::execute(file, arguments),

@@ -19,6 +19,7 @@ pub struct Flags {
     pub max_requests: Option<String>,
     pub app_port: Option<String>,
     pub handoff: Option<String>,
+    pub graceful: bool,
     /// The words after `--`.
     pub command: Vec<String>,
 }
@@ -43,6 +44,11 @@ pub fn from_flags(flags: &Flags, dir: &Path) -> Result<Config, Error> {
         ),
         ("--app-port", "appPort", flags.app_port.as_deref().map(text)),
         ("--handoff", "handoff", flags.handoff.as_deref().map(text)),
+        (
+            "--graceful",
+            "graceful",
+            flags.graceful.then(|| text("true")),
+        ),
         ("-- COMMAND", "command", Some(command)),
     ];
 

@@ -11,7 +11,7 @@ use super::draft::Draft;
 use super::error::Fault;
 use super::kind::Kind;
 use super::needs::{self, Need};
-use super::settings::{Handoff, Priority, Settings};
+use super::settings::{DrainQuiet, Handoff, Priority, Settings};
 use super::tables::{self, about};
 use super::value::{self, Value};
 use super::{command, listen, units};
@@ -205,10 +205,23 @@ pub(super) static KEYS: &[Key] = &[
     small_count, |count| or_off(shown(count)) },
     timeout! { "startTimeout", start_timeout, "60", None,
     "How long a new instance has to become ready." },
+    key! { "graceful", graceful, Kind::Boolean, Is("false"), None,
+    "The app finishes its own requests on stopSignal, so zso need not wait for its connections.",
+    value::boolean, |on| Some(on.to_string()) },
     timeout! { "drainTimeout", drain_timeout, "30", None,
-    "How long open connections can delay the stop signal." },
-    timeout! { "drainQuiet", drain_quiet, "5", Some(needs::SERVER),
-    "How long an answered, silent connection can hold up a drain that somebody waits for." },
+    "How long an open connection can delay the stop signal." },
+    Key {
+        name: "drainQuiet",
+        kind: Kind::Duration,
+        help: "How long an answered connection must be silent to count as finished in a drain.",
+        default: Means("30, or drainTimeout if that is longer"),
+        needs: Some(needs::SERVER),
+        set: |app, value| {
+            value::time_limit(value).map(|limit| app.settings.drain_quiet = DrainQuiet::Set(limit))
+        },
+        clear: |settings| settings.drain_quiet = DrainQuiet::Default,
+        show: |app| or_off(app.settings.quiet_limit().map(units::exact_duration)),
+    },
     key! { "stopSignal", stop_signal, Kind::Signal, Is("TERM"), None,
     "The signal that asks every process of an instance to exit.",
     value::stop_signal, |&signal| Some(value::signal_name(signal).to_owned()) },

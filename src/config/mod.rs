@@ -45,8 +45,8 @@ pub use flags::{Flags, from_flags};
 pub use import::import;
 pub use schema::schema;
 pub use settings::{
-    BreakerRules, Check, Fallback, Handoff, Health, Home, Hook, Limits, Priority, Ready,
-    SelfPreservation, Settings,
+    BreakerRules, Check, DrainQuiet, Fallback, Handoff, Health, Home, Hook, Limits, Priority,
+    Ready, SelfPreservation, Settings,
 };
 pub use spelling::nearest;
 pub use units::human;

@@ -48,7 +48,8 @@ pub struct Settings {
     pub max_connections: Option<NonZeroU32>,
     pub start_timeout: Option<Duration>,
     pub drain_timeout: Option<Duration>,
-    pub drain_quiet: Option<Duration>,
+    pub drain_quiet: DrainQuiet,
+    pub graceful: bool,
     pub stop_signal: Signal,
     pub stop_timeout: Option<Duration>,
     pub stop_command: Option<Command>,
@@ -94,7 +95,8 @@ impl Default for Settings {
             max_connections: NonZeroU32::new(256),
             start_timeout: seconds(60),
             drain_timeout: seconds(30),
-            drain_quiet: seconds(5),
+            drain_quiet: DrainQuiet::Default,
+            graceful: false,
             stop_signal: Signal::SIGTERM,
             stop_timeout: seconds(90),
             stop_command: None,
@@ -120,6 +122,15 @@ impl Settings {
             .map(|(_, command)| command)
     }
 
+    /// For how long an answered connection must be silent to count as finished. By default that
+    /// cuts no request that `drainTimeout` allows.
+    pub fn quiet_limit(&self) -> Option<Duration> {
+        match self.drain_quiet {
+            DrainQuiet::Set(limit) => limit,
+            DrainQuiet::Default => Some(self.drain_timeout?.max(Duration::from_secs(30))),
+        }
+    }
+
     pub fn allows(&self, client: IpAddr) -> bool {
         self.allow_from
             .as_ref()
@@ -136,6 +147,12 @@ impl Settings {
     pub fn is_external(&self) -> bool {
         self.handoff == Handoff::Proxy && self.stop_command.is_some()
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum DrainQuiet {
+    Default,
+    Set(Option<Duration>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

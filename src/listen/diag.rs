@@ -15,6 +15,10 @@ use socket2::{Domain, Protocol, Socket, Type};
 use crate::protocol::{Connection, Stage};
 use crate::sys::socket::inode;
 
+/// A peer that has acknowledged nothing for this long, of all that was sent again, is gone.
+const UNACKNOWLEDGED: Duration = Duration::from_secs(120);
+const ANY_COOKIE: [u8; 8] = [0xff; 8];
+
 /// A connection on one of zso's addresses.
 #[derive(Debug, Clone, Copy)]
 pub struct Seen {
@@ -26,6 +30,18 @@ pub struct Seen {
     pub local: Option<SocketAddr>,
     /// For TCP, the kernel's number for it, which grows with each that it shows.
     pub cookie: u64,
+    /// The app has not closed its side.
+    pub is_live: bool,
+}
+
+/// What has become of the socket at the other end of a connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FarEnd {
+    /// A process of this machine has it, with this inode. It may have shut down its half.
+    Held(u64),
+    Closed,
+    /// It is on another machine, or zso cannot tell.
+    Unknown,
 }
 
 /// The other end of a connection.
@@ -59,6 +75,16 @@ impl Seen {
             peer: None,
             local: None,
             cookie: 0,
+            is_live: true,
+        }
+    }
+}
+
+impl FarEnd {
+    fn of(inode: u64) -> FarEnd {
+        match inode {
+            0 => FarEnd::Closed,
+            inode => FarEnd::Held(inode),
         }
     }
 }
@@ -83,7 +109,8 @@ impl Diag {
         let mut seen = Vec::new();
         self.inet(constants::IPPROTO_TCP, address, states, |socket| {
             let id = &socket.header.socket_id;
-            if address.ip().is_unspecified() || id.source_address == address.ip() {
+            let is_own = address.ip().is_unspecified() || id.source_address == address.ip();
+            if is_own && !has_vanished(socket) {
                 let connection = connection(socket);
                 let peer =
                     SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
@@ -92,6 +119,8 @@ impl Diag {
                     inode: socket.header.inode.into(),
                     peer: Some(Peer::Inet(peer)),
                     cookie: u64::from_ne_bytes(id.cookie),
+                    is_live: [constants::TCP_ESTABLISHED, constants::TCP_CLOSE_WAIT]
+                        .contains(&socket.header.state),
                     local: Some(SocketAddr::new(
                         id.source_address.to_canonical(),
                         id.source_port,
@@ -108,14 +137,37 @@ impl Diag {
             let sockets = self.unix(seen.inode as u32, ShowFlags::empty(), 0).ok()?;
             return sockets.first().map(|_| seen.connection);
         };
-        let socket_id = SocketId {
-            source_port: local.port(),
-            destination_port: peer.port(),
-            source_address: local.ip(),
-            destination_address: peer.ip(),
-            interface_id: 0,
-            cookie: seen.cookie.to_ne_bytes(),
-        };
+        let socket = self
+            .tcp_socket(local, peer, seen.cookie.to_ne_bytes())
+            .ok()??;
+        let is_held = u64::from(socket.header.inode) == seen.inode && !has_vanished(&socket);
+        is_held.then_some(seen.connection)
+    }
+
+    pub fn far_end(&self, seen: &Seen) -> FarEnd {
+        match (seen.local, seen.peer) {
+            (Some(local), Some(Peer::Inet(peer))) => self.tcp_far_end(local, peer),
+            (_, Some(Peer::Unix(inode))) => FarEnd::of(inode),
+            (None, Some(Peer::Inet(_))) | (_, None) => FarEnd::Unknown,
+        }
+    }
+
+    pub fn tcp_far_end(&self, local: SocketAddr, peer: SocketAddr) -> FarEnd {
+        if !is_local(local, peer) {
+            return FarEnd::Unknown;
+        }
+        match self.tcp_socket(peer, local, ANY_COOKIE) {
+            Ok(socket) => FarEnd::of(socket.map_or(0, |socket| socket.header.inode.into())),
+            Err(_) => FarEnd::Unknown,
+        }
+    }
+
+    fn tcp_socket(
+        &self,
+        local: SocketAddr,
+        peer: SocketAddr,
+        cookie: [u8; 8],
+    ) -> io::Result<Option<Box<InetResponse>>> {
         let request = InetRequest {
             family: if local.is_ipv4() {
                 constants::AF_INET
@@ -123,17 +175,28 @@ impl Diag {
                 constants::AF_INET6
             },
             protocol: constants::IPPROTO_TCP,
-            extensions: inet::ExtensionFlags::empty(),
+            extensions: inet::ExtensionFlags::INFO,
             states: inet::StateFlags::all(),
-            socket_id,
+            socket_id: SocketId {
+                source_port: local.port(),
+                destination_port: peer.port(),
+                source_address: local.ip(),
+                destination_address: peer.ip(),
+                interface_id: 0,
+                cookie,
+            },
         };
         let mut found = None;
-        let is_held = |reply| matches!(reply, SockDiagMessage::InetResponse(socket) if u64::from(socket.header.inode) == seen.inode);
-        self.ask(SockDiagMessage::InetRequest(request), 0, |reply| {
-            found = is_held(reply).then_some(seen.connection)
-        })
-        .ok()?;
-        found
+        let asked = self.ask(SockDiagMessage::InetRequest(request), 0, |reply| {
+            // With no such connection, the kernel shows the listener that would make one.
+            if let SockDiagMessage::InetResponse(socket) = reply {
+                found = Some(socket).filter(|it| it.header.state != constants::TCP_LISTEN);
+            }
+        });
+        match asked {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            Ok(()) | Err(_) => Ok(found),
+        }
     }
 
     /// The ports on which a handshake is under way.
@@ -185,6 +248,18 @@ impl Diag {
         self.unix(0, ShowFlags::VFS | ShowFlags::PEER, NLM_F_DUMP)
     }
 
+    /// The other ends of the connections in a Unix listener's queue.
+    pub fn unix_queue(&self, inode: u32) -> io::Result<Vec<FarEnd>> {
+        let listener = self.unix(inode, ShowFlags::ICONS, 0)?.pop();
+        let peers = listener
+            .iter()
+            .filter_map(UnixResponse::pending_connections);
+        Ok(peers
+            .flatten()
+            .map(|&inode| FarEnd::of(inode.into()))
+            .collect())
+    }
+
     pub fn unix_queue_length(&self, inode: u32) -> io::Result<u32> {
         let listener = self.unix(inode, ShowFlags::RQLEN, 0)?.pop();
         listener
@@ -198,7 +273,7 @@ impl Diag {
             state_flags,
             inode,
             show_flags,
-            cookie: [0xff; 8],
+            cookie: ANY_COOKIE,
         };
         let mut sockets = Vec::new();
         self.ask(SockDiagMessage::UnixRequest(request), flags, |reply| {
@@ -267,20 +342,36 @@ pub(super) fn every_family(port: u16) -> [SocketAddr; 2] {
     ]
 }
 
-fn connection(socket: &InetResponse) -> Connection {
-    let header = &socket.header;
-    let info = socket.nlas.iter().find_map(|nla| match nla {
+/// Whether both ends of a connection are on this machine.
+pub fn is_local(local: SocketAddr, peer: SocketAddr) -> bool {
+    let peer = peer.ip().to_canonical();
+    peer.is_loopback() || peer == local.ip().to_canonical()
+}
+
+fn tcp_info(socket: &InetResponse) -> Option<&TcpInfo> {
+    socket.nlas.iter().find_map(|nla| match nla {
         Nla::TcpInfo(info) => Some(info),
         _ => None,
-    });
+    })
+}
+
+/// Keep-alive finds a silent peer that is gone. With data in flight the kernel would go on
+/// trying for a quarter of an hour.
+fn has_vanished(socket: &InetResponse) -> bool {
+    tcp_info(socket).is_some_and(|info| {
+        info.retransmits > 0 && Duration::from_millis(info.last_ack_recv.into()) > UNACKNOWLEDGED
+    })
+}
+
+fn connection(socket: &InetResponse) -> Connection {
+    let (header, info) = (&socket.header, tcp_info(socket));
     let since = |ms: u32| Duration::from_millis(ms.into());
     let stage = match info {
         // With TCP Fast Open a process can hold a connection in this state.
         _ if header.state == constants::TCP_SYN_RECV && header.inode == 0 => Stage::HalfOpen,
+        Some(info) if info.data_segs_in == 0 && info.data_segs_out == 0 => Stage::Unused,
         Some(info) if header.recv_queue == 0 && header.send_queue == 0 && spoke_last(info) => {
-            Stage::Answered {
-                since_request: since(info.last_data_recv),
-            }
+            Stage::Answered
         }
         _ => Stage::Unanswered,
     };

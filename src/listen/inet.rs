@@ -2,17 +2,26 @@
 //! that says which of them a new client reaches.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{setsockopt, sockopt};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use super::programs::{self, Routes};
 use crate::config::Address;
 use crate::protocol::{Lane, Share};
 use crate::sys::socket::{Program, attach};
+
+/// Accepted sockets inherit this, so that a peer that has vanished keeps an app awake for two
+/// minutes and not for good.
+pub const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(6);
 
 #[derive(Clone, Copy)]
 pub struct Port {
@@ -49,6 +58,7 @@ impl Port {
             // Options that an app sets before an adopted `bind` are lost, and servers that set
             // this one count on it: without it their replies take 40 ms.
             socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_keepalive(&KEEP_ALIVE)?;
         } else if self.address.is_ipv4() {
             // Servers reply by it, and it is recorded as a datagram arrives: too early for the
             // app that this datagram wakes.
@@ -93,17 +103,19 @@ impl Port {
         Ok(())
     }
 
-    /// Sends new clients to `front` but for `share` of them, and `exception` to its own lane.
+    /// Sends new clients to `front` but for `share` of them, and `exception` to its own lane
+    /// or, with none, to the third member.
     pub fn steer(
         &self,
         member: &Socket,
         front: Lane,
         share: Share,
         allowed: Option<&[IpNet]>,
-        exception: Option<(SocketAddr, Lane)>,
+        exception: Option<(SocketAddr, Option<Lane>)>,
     ) -> io::Result<()> {
         let index = |lane| u32::from(lane != self.eldest);
-        let exception = exception.map(|(source, lane)| (source, index(lane)));
+        let exception =
+            exception.map(|(source, lane)| (source, lane.map_or(programs::THIRD, index)));
         attach(
             member.as_fd(),
             Program::Steering,
@@ -125,6 +137,36 @@ impl Port {
         }
         address
     }
+}
+
+/// The address from which zso dials `target` for a client, where the kernel's choice would be
+/// loopback and the client did not come from there: servers trust such a peer.
+pub fn source_for(client: &Socket, target: IpAddr) -> io::Result<Option<IpAddr>> {
+    let ip = |address: socket2::SockAddr| Some(address.as_socket()?.ip().to_canonical());
+    // A client that has reset its connection has no address left, but may have sent something.
+    let peer = client.peer_addr().or_else(|_| client.local_addr())?;
+    let is_stranger = ip(peer).is_some_and(|peer| !peer.is_loopback());
+    if !is_stranger || !target.is_loopback() && !target.is_unspecified() {
+        return Ok(None);
+    }
+    let suits = |source: &IpAddr| {
+        let needs_scope = matches!(source, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        source.is_ipv4() == target.is_ipv4() && !source.is_loopback() && !needs_scope
+    };
+    if let Some(dialled) = ip(client.local_addr()?).filter(suits) {
+        return Ok(Some(dialled));
+    }
+    let own = getifaddrs()?.filter_map(|interface| {
+        let address = interface.address?;
+        let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
+        v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
+    });
+    let source = own.into_iter().find(suits).ok_or_else(|| {
+        io::Error::other(format!(
+            "this machine has only loopback addresses from which to reach {target}"
+        ))
+    });
+    source.map(Some)
 }
 
 /// A TCP listener from which zso itself accepts.

@@ -15,6 +15,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::PollFlags;
 use socket2::Socket;
 
+use super::aside::Aside;
 use super::inet::Port;
 use super::programs;
 use super::store::Custody;
@@ -39,6 +40,7 @@ pub struct Listener {
     /// does the accepting. Unlike a filter it needs no privilege, but it would close with zso and
     /// leave a lane open that an app has.
     pub(super) trap: Option<Socket>,
+    pub(super) aside: Option<Box<Aside>>,
     pub tallies: Tallies,
     pub(super) settings: Arc<Settings>,
     pub(super) front: Lane,
@@ -108,6 +110,7 @@ impl Listener {
             share: Share::NONE,
             sealed: false,
             trap: None,
+            aside: None,
             custody: None,
         }
     }
@@ -199,7 +202,7 @@ impl Listener {
     }
 
     /// Filter and signals come first, so that no stranger gets in and no client goes uncounted.
-    fn new_lane(&mut self, others: &[&Socket]) -> io::Result<Option<Socket>> {
+    pub(super) fn new_lane(&mut self, others: &[&Socket]) -> io::Result<Option<Socket>> {
         let Place::Inet(mut port) = self.place else {
             return Ok(None);
         };
@@ -237,7 +240,7 @@ impl Listener {
     }
 
     /// The kernel lowers the backlog to its maximum.
-    fn listen(&self, lane: &Socket) -> io::Result<()> {
+    pub(super) fn listen(&self, lane: &Socket) -> io::Result<()> {
         if self.is_udp() {
             Ok(())
         } else {
@@ -282,7 +285,7 @@ impl Listener {
     }
 
     /// Tells the kernel where new clients go.
-    pub(super) fn point(&self, exception: Option<(SocketAddr, Lane)>) -> io::Result<()> {
+    pub(super) fn point(&self, exception: Option<(SocketAddr, Option<Lane>)>) -> io::Result<()> {
         match (
             &self.place,
             &self.lanes[self.front],

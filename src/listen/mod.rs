@@ -1,9 +1,11 @@
 //! Holds the listening sockets, steers new clients between lanes, and counts and looks at
 //! connections without accepting them.
 
+mod aside;
 mod connections;
 mod diag;
 mod folder;
+mod ghosts;
 mod holder;
 mod inet;
 mod inherit;
@@ -18,9 +20,10 @@ use std::fs::File;
 use std::path::Path;
 use std::rc::Rc;
 
-pub use diag::{Diag, Peer, Seen};
+pub use diag::{Diag, FarEnd, Peer, Seen, is_local};
+pub use ghosts::has_spoken;
 pub use holder::why_not_bound;
-pub use inet::own_port;
+pub use inet::{KEEP_ALIVE, own_port, source_for};
 pub use inherit::{Heritage, key, remove_paths};
 pub use listener::Listener;
 pub use store::{Change, Store};

@@ -106,13 +106,13 @@ pub struct Routes<'a> {
     pub front: u32,
     /// Of the clients, those that go to the other lane.
     pub share: Share,
-    /// Who may reach a lane. All others go to `TRAP`.
+    /// Who may reach a lane. All others go to `THIRD`.
     pub allowed: Option<&'a [IpNet]>,
     pub exception: Option<(SocketAddr, u32)>,
 }
 
-/// The member that joins a group after both its lanes.
-const TRAP: u32 = 2;
+/// The member that joins a group after both its lanes: a trap, or a socket set aside.
+pub const THIRD: u32 = 2;
 
 pub fn steering(routes: Routes<'_>) -> Vec<sock_filter> {
     let Routes {
@@ -125,7 +125,7 @@ pub fn steering(routes: Routes<'_>) -> Vec<sock_filter> {
         rule(&own(source), give(member))
     });
     if let Some(allowed) = allowed {
-        let mut checks = vec![give(TRAP)];
+        let mut checks = vec![give(THIRD)];
         for network in allowed {
             let skip_the_rest = instruction(BPF_JMP | BPF_JA, checks.len() as u32);
             checks.splice(0..0, rule(&from_network(network), skip_the_rest));

@@ -3,14 +3,14 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use nix::poll::PollFlags;
-use nix::unistd::geteuid;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::diag::Diag;
+use super::inet::source_for;
 use super::listener::{Listener, Place};
 use crate::protocol::{Lane, Queue, Share};
 use crate::sys::credentials::Credentials;
@@ -28,8 +28,6 @@ impl Listener {
         Queue {
             datagrams: self.is_udp(),
             divisible: !self.is_unix(),
-            // Only root can connect to a Unix socket as another user.
-            personal: self.is_unix() && !geteuid().is_root(),
             ..self.tallies.look(lane, length)
         }
     }
@@ -111,12 +109,13 @@ impl Listener {
     }
 
     /// A stranger can have joined the queue before the trap was set, or before a reload. zso's
-    /// own connections come from the address that they go to.
+    /// own connections come from the address that they go to, or go to loopback from another.
     fn lets_in(&self, client: &Socket, peer: IpAddr) -> bool {
         let is_own = || {
             client.local_addr().is_ok_and(|own| {
                 own.as_socket()
-                    .is_some_and(|own| own.ip().to_canonical() == peer)
+                    .map(|own| own.ip().to_canonical())
+                    .is_some_and(|own| own == peer || own.is_loopback() && !peer.is_loopback())
             })
         };
         self.settings.allows(peer) || is_own()
@@ -133,27 +132,37 @@ impl Listener {
     }
 
     /// Connects to the lane, as a question of zso's that is not counted as a client.
-    pub fn probe(&mut self, lane: Lane, diag: &Diag) -> io::Result<Socket> {
+    pub fn probe(
+        &mut self,
+        lane: Lane,
+        user: Option<&Credentials>,
+        diag: &Diag,
+    ) -> io::Result<Socket> {
         let first = self.length(lane, diag) == 0;
-        let socket = self.dial(lane, None, None)?;
-        self.tallies[lane].probe(first);
+        let socket = self.dial(lane, None, user)?;
+        if self.aside(lane).is_none() {
+            self.tallies[lane].probe(first);
+        }
         Ok(socket)
     }
 
-    /// Connects to the lane, wherever others are steered and whoever is allowed. `through` is
-    /// the one of this machine's addresses to use if it listens on all, and `user` is who a Unix
-    /// server takes zso for.
+    /// Connects to the lane's instance, wherever others are steered and whoever is allowed.
+    /// The connection is for `client`, if any, and `user` is who a Unix server takes zso for.
     pub fn dial(
         &self,
         lane: Lane,
-        through: Option<IpAddr>,
+        client: Option<&Socket>,
         user: Option<&Credentials>,
     ) -> io::Result<Socket> {
         let port = match &self.place {
             Place::Inet(port) => port,
             Place::Unix(path) => {
                 let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-                let (address, _file) = path.address_of(lane)?;
+                let file = match self.aside(lane).and_then(|aside| aside.file.as_ref()) {
+                    Some(file) => file.try_clone()?,
+                    None => path.file_of(lane)?,
+                };
+                let address = SockAddr::unix(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
                 let connect = || socket.connect(&address);
                 user.map_or_else(connect, |user| user.during(connect)?)?;
                 return Ok(socket);
@@ -163,9 +172,13 @@ impl Listener {
         let is_covered = |ip: &IpAddr| {
             port.address.ip().is_unspecified() && (ip.is_ipv4() || port.address.is_ipv6())
         };
-        if let Some(ip) = through.map(|ip| ip.to_canonical()).filter(is_covered) {
+        let dialled = client.and_then(|client| client.local_addr().ok()?.as_socket());
+        if let Some(ip) = dialled.map(|it| it.ip().to_canonical()).filter(is_covered) {
             target.set_ip(ip);
         }
+        let source = client.map(|client| source_for(client, target.ip()));
+        let source = source.transpose()?.flatten();
+        let member = self.aside(lane).is_none().then_some(lane);
         let socket = Socket::new(
             Domain::for_address(target),
             Type::STREAM.nonblocking(),
@@ -173,12 +186,12 @@ impl Listener {
         )?;
         socket.set_tcp_nodelay(true)?;
         let (steered, filtered) = (
-            lane != self.front || self.share != Share::NONE || self.trap.is_some(),
+            member != Some(self.front) || self.share != Share::NONE || self.trap.is_some(),
             self.is_filtered(),
         );
         let except = |source: Option<SocketAddr>| {
             let pointed = if steered {
-                self.point(source.map(|source| (source, lane)))
+                self.point(source.map(|source| (source, member)))
             } else {
                 Ok(())
             };
@@ -189,10 +202,8 @@ impl Listener {
             }
         };
         let connect = || {
-            if steered || filtered {
-                let mut source = target;
-                source.set_port(0);
-                socket.bind(&source.into())?;
+            if steered || filtered || source.is_some() {
+                socket.bind(&SocketAddr::new(source.unwrap_or(target.ip()), 0).into())?;
                 except(socket.local_addr()?.as_socket())?;
             }
             // How it went shows in the peer's address.

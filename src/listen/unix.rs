@@ -220,6 +220,23 @@ impl SocketPath {
         Ok(socket)
     }
 
+    /// A further socket, which only the returned descriptor of its file leads to.
+    pub fn bind_nameless(&self) -> io::Result<(Socket, OwnedFd)> {
+        let (dir, name) = (&*self.spare_dir, self.spare(None));
+        let _ = unlinkat(dir, &*name, UnlinkatFlags::NoRemoveDir);
+        let socket = self.bind(&SockAddr::unix(short_path(dir.as_fd(), &name))?)?;
+        let file = self
+            .grant(dir, &name, None)
+            .and_then(|inode| open_socket(dir, &name, Some(inode)));
+        unlinkat(dir, &*name, UnlinkatFlags::NoRemoveDir)?;
+        Ok((socket, file?))
+    }
+
+    /// Whether any user beside zso's own and its group may connect.
+    pub fn is_shared(&self) -> bool {
+        self.mode & 0o006 != 0 || self.owner.uid.is_some() || self.owner.gid.is_some()
+    }
+
     fn bind(&self, address: &SockAddr) -> io::Result<Socket> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
         // The file is made with the socket's mode, so nobody else gets in before `grant`.
@@ -342,28 +359,18 @@ impl SocketPath {
         )
     }
 
-    /// An address at which zso reaches the lane for as long as the descriptor is open. It is
-    /// checked, since an app could have put a link to another socket in the spare's place.
-    pub fn address_of(&self, lane: Lane) -> io::Result<(SockAddr, OwnedFd)> {
-        let file = self
-            .open_lane(lane, &self.spare_dir, &self.spare(Some(lane)))
+    /// The lane's file, through which zso reaches it. It is checked, since an app could have put
+    /// a link to another socket in the spare's place.
+    pub fn file_of(&self, lane: Lane) -> io::Result<OwnedFd> {
+        self.open_lane(lane, &self.spare_dir, &self.spare(Some(lane)))
             .or_else(|error| {
                 self.open_lane(lane, &self.dir, self.name())
                     .map_err(|_| error)
-            })?;
-        Ok((
-            SockAddr::unix(format!("/proc/self/fd/{}", file.as_raw_fd()))?,
-            file,
-        ))
+            })
     }
 
     fn open_lane(&self, lane: Lane, dir: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
-        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        let file = openat(dir, name, flags, Mode::empty())?;
-        match fstat(&file)? {
-            stat if is_socket(&stat) && Some(stat.st_ino) == self.inodes[lane] => Ok(file),
-            _ => Err(Errno::ENOTSOCK.into()),
-        }
+        open_socket(dir, name, self.inodes[lane])
     }
 
     pub fn path(&self) -> &Path {
@@ -407,6 +414,15 @@ impl Drop for SocketPath {
             self.withdraw();
             self.remove_spares(&self.spare_dir);
         }
+    }
+}
+
+fn open_socket(dir: &OwnedFd, name: &OsStr, inode: Option<libc::ino_t>) -> io::Result<OwnedFd> {
+    let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let file = openat(dir, name, flags, Mode::empty())?;
+    match fstat(&file)? {
+        stat if is_socket(&stat) && Some(stat.st_ino) == inode => Ok(file),
+        _ => Err(Errno::ENOTSOCK.into()),
     }
 }
 

@@ -7,6 +7,10 @@ use crate::protocol::StopReason;
 pub struct Doom {
     pub reason: StopReason,
     pub manner: Manner,
+    /// The instance goes on serving everyone for as long as it has long connections.
+    pub can_wait: bool,
+    /// See [`Haste::Brief`].
+    pub is_brief: bool,
 }
 
 /// From the mildest to the harshest. Of two wishes, the harsher holds.
@@ -28,19 +32,41 @@ pub enum Manner {
 }
 
 impl Doom {
-    pub fn requested(manner: Manner) -> Doom {
+    pub fn new(reason: StopReason, manner: Manner) -> Doom {
         Doom {
-            reason: StopReason::Requested,
+            reason,
             manner,
+            can_wait: false,
+            is_brief: false,
         }
     }
 
+    pub fn requested(manner: Manner) -> Doom {
+        Doom::new(StopReason::Requested, manner)
+    }
+
     pub fn retiring(haste: Haste) -> Doom {
-        Doom::requested(match haste {
-            Haste::Drain => Manner::Patient,
-            Haste::Now => Manner::Now,
-            Haste::Abort => Manner::Abort,
-        })
+        Doom {
+            can_wait: haste == Haste::Gentle,
+            is_brief: haste == Haste::Brief,
+            ..Doom::requested(match haste {
+                Haste::Gentle | Haste::Drain | Haste::Brief => Manner::Patient,
+                Haste::Now => Manner::Now,
+                Haste::Abort => Manner::Abort,
+            })
+        }
+    }
+
+    pub fn gently(self) -> Doom {
+        Doom {
+            can_wait: self.manner < Manner::Now,
+            ..self
+        }
+    }
+
+    /// Whether another app of its `exclusive` name is to have a turn.
+    pub fn ends_turn(self) -> bool {
+        (self.reason, self.manner) == (StopReason::Pressure, Manner::Patient)
     }
 
     /// Whether it is zso's own idea, which gives way to the app's own work.
@@ -62,6 +88,10 @@ impl Doom {
         Doom {
             reason: if overrides { newer.reason } else { self.reason },
             manner: self.manner.max(newer.manner),
+            can_wait: [self, newer]
+                .iter()
+                .all(|doom| doom.can_wait || doom.manner == Manner::IfIdle),
+            is_brief: self.is_brief || newer.is_brief,
         }
     }
 }

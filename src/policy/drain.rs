@@ -1,124 +1,290 @@
-//! Decides when an instance that gets no new clients has finished with the ones it has.
+//! Decides when new clients may be steered away from an instance, and when it has finished with
+//! the ones that it has.
+//!
+//! Nothing that the kernel shows tells a finished exchange from one in progress, so an open
+//! connection is work. It stops counting only by closing, by a long silence or by its deadline.
+//! New clients must not wait for all that, so a drain that can wait is a series of attempts: it
+//! steers at a calm moment, and is called off if a connection then stays.
 
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::doom::Manner;
-use super::{Turn, after, earliest};
-use crate::config::Settings;
+use super::doom::{Doom, Manner};
+use super::watch::{Clients, HANDSHAKE, Handshakes, Watch, YOUNG};
+use super::{Cut, Turn, after};
+use crate::config::{DrainQuiet, Settings};
 use crate::protocol::{Connection, Stage};
 
-/// How long a handshake that began before the drain may hold it.
-const HANDSHAKE: Duration = Duration::from_secs(1);
-/// For how long a drain that began at a calm moment is expected to end at once.
-const BRIEF: Duration = Duration::from_millis(5);
+/// A connection that keeps new clients waiting for this long calls the attempt off.
+const ATTEMPT: Duration = Duration::from_millis(500);
+/// The pause after an attempt, which doubles each time.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+/// `drainQuiet` for a connection on which no byte has moved, and its default in a brief drain.
+const SHORT_QUIET: Duration = Duration::from_secs(5);
+/// How long the signal waits for a connection that no longer counts, if that has only just
+/// asked something. Between two requests a keep-alive client loses least, and even a graceful
+/// server may close a connection whose request it has not read.
+const LULL: Duration = Duration::from_millis(200);
+/// For how long an attempt that began at a calm moment is expected to end at once.
+const INSTANT: Duration = Duration::from_millis(5);
 const LONGEST_PERIOD: Duration = Duration::from_millis(100);
 
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Drain {
     began: Instant,
-    /// Since when a client or a user has been waiting for the drain to end.
-    awaited_since: Option<Instant>,
-    /// The handshakes that were under way at the first full look. Later ones are on the other lane.
-    handshakes: Option<HashSet<u64>>,
-    /// Its looks need only show that no connection is open. Clients wait through each full look,
-    /// and the one at the suspended instance has to be made anyway.
-    pub cursory: bool,
+    watch: Watch,
+    /// By the last look, an attempt would end at once.
+    is_calm: bool,
+    attempt: Option<Attempt>,
+    /// The end of the pause after the last attempt, and its length.
+    pause: Option<(Instant, Duration)>,
+    /// Until then a look need only show which connections are open. Clients wait through each
+    /// full look, and the one at the suspended instance has to be made anyway.
+    cursory_until: Option<Instant>,
     look_at: Instant,
+    /// [`Progress::Overdue`] has been told.
+    pub is_reported: bool,
+}
+
+/// New clients are steered away.
+#[derive(Debug)]
+struct Attempt {
+    began: Instant,
+    handshakes: Handshakes,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Progress {
+    /// For a client.
     Waiting,
-    Done,
-    /// Time is up, with this many connections unfinished.
+    /// For handshakes alone.
+    Handshaking,
+    /// For a connection that may stay for long.
+    Stuck,
+    /// `drainTimeout` has passed, but not for this many younger connections.
     Overdue(usize),
+    Done,
+}
+
+/// What the doom and the settings allow at one moment.
+#[derive(Clone, Copy)]
+struct Terms {
+    manner: Manner,
+    timeout: Option<Duration>,
+    quiet: Option<Duration>,
+    /// The app will finish its connections itself.
+    is_prompt: bool,
 }
 
 impl Drain {
-    pub fn new(now: Instant, manner: Manner) -> Drain {
+    pub fn new(now: Instant) -> Drain {
         Drain {
             began: now,
-            awaited_since: None,
-            handshakes: None,
-            cursory: manner == Manner::Calm,
+            watch: Watch::default(),
+            is_calm: false,
+            attempt: None,
+            pause: None,
+            cursory_until: None,
             look_at: now,
+            is_reported: false,
         }
     }
 
-    pub fn hurry(&mut self, now: Instant) {
-        if self.awaited_since.is_none() {
-            (self.awaited_since, self.look_at) = (Some(now), now);
+    /// A fast app overshoots `maxRequests` during each full look.
+    pub fn for_recycle(now: Instant, is_calm: bool) -> Drain {
+        Drain {
+            is_calm,
+            cursory_until: Some(now + YOUNG),
+            ..Drain::new(now)
         }
     }
 
-    /// `owes` is whether it has clients beside these connections, or `None` if it will take no more.
-    pub fn see(
-        &mut self,
-        connections: &[Connection],
-        owes: Option<bool>,
-        manner: Manner,
-        turn: &Turn<'_>,
-    ) -> Progress {
-        self.look_at = turn.backoff(self.began, LONGEST_PERIOD);
-        let mut half_open = connections.iter().filter(|c| !c.is_open()).map(|c| c.id);
-        let shaking = !self.cursory && {
-            let handshakes = (self.handshakes).get_or_insert_with(|| half_open.clone().collect());
-            turn.now < self.began + HANDSHAKE && half_open.any(|id| handshakes.contains(&id))
-        };
-        self.cursory &= turn.now < self.began + BRIEF;
-        let unfinished = connections
-            .iter()
-            .filter(|connection| self.is_held_by(connection, manner, turn))
-            .count();
-        if unfinished == 0 && owes.is_none_or(|owes| !owes && !shaking) {
-            Progress::Done
-        } else if self.is_overdue(manner, turn) {
-            Progress::Overdue(unfinished)
-        } else {
-            Progress::Waiting
+    fn terms(&self, doom: Doom, turn: &Turn<'_>) -> Terms {
+        let rules = turn.rules;
+        Terms {
+            manner: doom.manner,
+            timeout: timeout(doom, rules),
+            quiet: match rules.drain_quiet {
+                _ if doom.manner == Manner::IfIdle => rules.quiet_timeout,
+                DrainQuiet::Default if doom.is_brief => Some(SHORT_QUIET),
+                DrainQuiet::Default | DrainQuiet::Set(_) => rules.quiet_limit(),
+            },
+            // New clients wait while the app finishes, and a recycle is in no hurry.
+            is_prompt: rules.graceful
+                && (doom.manner > Manner::Calm || self.is_overdue(doom, turn)),
         }
     }
 
-    pub fn is_overdue(&self, manner: Manner, turn: &Turn<'_>) -> bool {
-        self.end(manner, turn.rules)
-            .is_some_and(|end| turn.now >= end)
+    pub fn is_overdue(&self, doom: Doom, turn: &Turn<'_>) -> bool {
+        turn.has_passed(self.began, timeout(doom, turn.rules))
     }
 
-    fn end(&self, manner: Manner, rules: &Settings) -> Option<Instant> {
-        match manner {
-            Manner::IfIdle => None,
-            Manner::Calm | Manner::Hurried | Manner::Patient | Manner::Firm => {
-                after(self.began, rules.drain_timeout)
-            }
-            Manner::Now | Manner::Abort => Some(self.began),
-        }
+    /// Whether new clients still come first.
+    pub fn can_wait(&self, doom: Doom, turn: &Turn<'_>) -> bool {
+        doom.can_wait && !self.is_overdue(doom, turn) && !self.terms(doom, turn).is_prompt
     }
 
-    /// An idle keep-alive connection looks just like a response that has paused, so it is
-    /// given up only for somebody who waits.
-    fn is_held_by(&self, connection: &Connection, manner: Manner, turn: &Turn<'_>) -> bool {
-        let is_quiet = |quiet| connection.silent >= quiet;
-        match (
-            connection.stage,
-            self.awaited_since.zip(turn.rules.drain_quiet),
-        ) {
-            (Stage::HalfOpen, _) => false,
-            _ if manner == Manner::IfIdle => !turn.rules.quiet_timeout.is_some_and(is_quiet),
-            (Stage::Unanswered, _) | (Stage::Answered { .. }, None) => true,
-            (Stage::Answered { since_request }, Some((awaited_since, quiet))) => {
-                // A client that keeps asking is never silent. A stream has been writing for
-                // most of the time since its request.
-                let between_requests = turn.now - awaited_since >= quiet
-                    && since_request < quiet
-                    && connection.silent * 2 >= since_request;
-                !is_quiet(quiet) && !between_requests
-            }
-        }
+    pub fn is_calm(&self) -> bool {
+        self.is_calm
+    }
+
+    pub fn begin_attempt(&mut self, now: Instant) {
+        self.attempt = Some(Attempt {
+            began: now,
+            handshakes: Handshakes::since(now),
+        });
+        self.cursory_until = self.is_calm.then_some(now + INSTANT);
+        self.look_at = now;
+    }
+
+    pub fn call_off(&mut self, now: Instant) {
+        let length = (self.pause).map_or(FIRST_PAUSE, |(_, last)| LONGEST_PAUSE.min(last * 2));
+        (self.attempt, self.is_calm) = (None, false);
+        self.pause = Some((now + length, length));
+    }
+
+    pub fn is_cursory(&self) -> bool {
+        self.cursory_until.is_some()
+    }
+
+    pub fn end_cursory(&mut self) {
+        self.cursory_until = None;
     }
 
     /// When the connections must be looked at next.
-    pub fn deadline(&self, manner: Manner, rules: &Settings) -> Option<Instant> {
-        earliest([Some(self.look_at), self.end(manner, rules)])
+    pub fn deadline(&self) -> Instant {
+        self.look_at
+    }
+
+    pub fn look_now(&mut self, now: Instant) {
+        self.look_at = now;
+    }
+
+    fn take_in(
+        &mut self,
+        connections: &[Connection],
+        clients: Clients,
+        doom: Doom,
+        turn: &Turn<'_>,
+    ) {
+        self.watch.see(connections, clients, turn.now);
+        self.cursory_until.take_if(|until| turn.now >= *until);
+        let since = self.attempt.as_ref().map_or(self.began, |it| it.began);
+        let next = turn.backoff(since, LONGEST_PERIOD);
+        let end = after(self.began, timeout(doom, turn.rules)).filter(|&end| end > turn.now);
+        self.look_at = end.map_or(next, |end| end.min(next));
+    }
+
+    /// Takes in a look at an instance that still serves everyone.
+    pub fn see_serving(
+        &mut self,
+        connections: &[Connection],
+        clients: Clients,
+        doom: Doom,
+        turn: &Turn<'_>,
+    ) {
+        self.take_in(connections, clients, doom, turn);
+        let (terms, now) = (self.terms(doom, turn), turn.now);
+        let work = || terms.work(connections, &self.watch, now);
+        // An app whose every request takes 300 ms has no calmer moment to offer.
+        let young = ((now - self.began) / 2).clamp(YOUNG, ATTEMPT);
+        let is_paused = self.pause.is_some_and(|(until, _)| now < until);
+        self.is_calm =
+            self.watch.are_young(work(), young, now) && !(is_paused && work().next().is_some());
+    }
+
+    /// Takes in a look during an attempt. `owes` is whether the instance has work beside these
+    /// connections, or `None` if it will take no more clients.
+    pub fn see_leaving(
+        &mut self,
+        connections: &[Connection],
+        clients: Clients,
+        owes: Option<bool>,
+        doom: Doom,
+        turn: &Turn<'_>,
+    ) -> Progress {
+        let was_cursory = self.is_cursory();
+        self.take_in(connections, clients, doom, turn);
+        let (terms, now) = (self.terms(doom, turn), turn.now);
+        let is_overdue = self.is_overdue(doom, turn);
+        let Some(attempt) = self.attempt.as_mut().filter(|_| doom.manner < Manner::Now) else {
+            return Progress::Done;
+        };
+        let is_handshaking = !was_cursory && attempt.handshakes.remain(connections, now);
+        let (mut counting, mut is_stuck, mut is_asking) = (0, false, false);
+        for connection in terms.work(connections, &self.watch, now) {
+            let seen = self.watch.first_seen(connection, now);
+            let deadline = match terms.is_prompt {
+                true => Some(seen),
+                false => after(seen, terms.timeout),
+            };
+            if let Some(passed) = deadline.filter(|&deadline| now >= deadline) {
+                is_asking |= connection.stage != Stage::Answered
+                    && connection.silent < LULL
+                    && now < passed.max(attempt.began) + LULL;
+            } else {
+                counting += 1;
+                is_stuck |= now >= seen.max(attempt.began) + ATTEMPT;
+            }
+        }
+        // An app that has served everyone until the deadline still needs a moment for its queue.
+        let gives_up_queue = is_overdue && now >= attempt.began + HANDSHAKE;
+        if is_stuck && is_overdue {
+            Progress::Overdue(counting)
+        } else if is_stuck {
+            Progress::Stuck
+        } else if counting > 0 || is_asking || owes == Some(true) && !gives_up_queue {
+            Progress::Waiting
+        } else if is_handshaking && owes.is_some() {
+            Progress::Handshaking
+        } else {
+            Progress::Done
+        }
+    }
+
+    /// What the stop signal would cut, if anything.
+    pub fn cut(&self, connections: &[Connection], doom: Doom, turn: &Turn<'_>) -> Option<Cut> {
+        let terms = self.terms(doom, turn);
+        let open = connections.iter().filter(|it| it.is_open()).count();
+        let unfinished = terms.work(connections, &self.watch, turn.now).count();
+        (open > 0 && !turn.rules.graceful).then_some(Cut {
+            unfinished,
+            silent: open - unfinished,
+        })
+    }
+}
+
+/// zso's own wish for rest or for a turn cuts no work.
+fn timeout(doom: Doom, rules: &Settings) -> Option<Duration> {
+    match doom.manner {
+        _ if doom.ends_turn() => None,
+        Manner::IfIdle => None,
+        Manner::Calm | Manner::Hurried | Manner::Patient | Manner::Firm => rules.drain_timeout,
+        Manner::Now | Manner::Abort => Some(Duration::ZERO),
+    }
+}
+
+impl Terms {
+    /// The connections that silence has not excused.
+    fn work<'a>(
+        self,
+        connections: &'a [Connection],
+        watch: &'a Watch,
+        now: Instant,
+    ) -> impl Iterator<Item = &'a Connection> {
+        connections.iter().filter(move |connection| {
+            let is_within = |silent, limit: Option<Duration>| limit.is_none_or(|it| silent < it);
+            match connection.stage {
+                Stage::HalfOpen => false,
+                _ if self.manner == Manner::IfIdle => is_within(connection.silent, self.quiet),
+                // Its silence may have passed in the queue, waiting for the server's greeting.
+                Stage::Unused => is_within(
+                    (now - watch.first_seen(connection, now)).min(connection.silent),
+                    self.quiet.map(|quiet| quiet.min(SHORT_QUIET)),
+                ),
+                Stage::Unanswered => true,
+                Stage::Answered => is_within(connection.silent, self.quiet),
+            }
+        })
     }
 }

@@ -16,13 +16,16 @@ mod instance;
 mod lease;
 mod recycle;
 mod stall;
+mod stop_order;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::time::{Duration, Instant};
 
 pub use app::App;
 pub use fleet::{Fleet, Limit, Machine, Obstacle, Ruling, Verdict};
+pub use stop_order::StopOrder;
 
 use crate::config::{Hook, Settings};
 use crate::protocol::{Lane, Order, PerLane, Share, Sight, StopReason};
@@ -32,6 +35,11 @@ pub enum Event {
     Order(Order),
     /// The supervisor is stopping, or the app has left the file.
     Retire(Haste),
+    /// The supervisor is stopping, but other apps may yet need this one. Its instances go, and
+    /// new clients still get a new one.
+    WindDown(Haste),
+    /// The reply to [`Action::Move`]: whether the instance now has the other socket.
+    Moved(bool),
     /// The deadline has come, the settings have changed, or a client has joined a lane where
     /// nobody is accepting.
     Nudge,
@@ -93,7 +101,11 @@ pub enum Outcome {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Haste {
+    /// Its sockets have a next owner, whose clients it serves while it waits for its own.
+    Gentle,
     Drain,
+    /// zso itself may be killed in a few seconds, and the app must have its signal by then.
+    Brief,
     /// No drain.
     Now,
     /// No drain, and only a moment before KILL.
@@ -109,6 +121,12 @@ pub enum Action {
     Seal,
     /// Start an instance, and report the clients in its queue as [`News::Arrived`].
     Start(Lane),
+    /// As `Start`, but on sockets that no client reaches, since some wait on both lanes and the
+    /// instance must get none before it is ready.
+    StartAside(Lane),
+    /// Put the other lane in the place of the instance's own or, if it was started aside, its
+    /// own lane in the place of the sockets that it has.
+    Move(Lane),
     /// Find out whether the instance is ready: by its `ready` check, or by giving it something
     /// to accept on each address.
     Probe(Lane),
@@ -119,7 +137,8 @@ pub enum Action {
         lane: Lane,
         address: Option<usize>,
     },
-    /// Pass the lane's clients on to the instance on the other.
+    /// Pass the lane's clients on to the other lane. Unless zso accepts for the instance there,
+    /// those from other machines get the fallback instead.
     Relay(Lane),
     Suspend(Lane),
     /// Suspend it, and report its next client at once.
@@ -170,10 +189,11 @@ pub enum Notice {
     Unserved {
         address: usize,
     },
-    /// The stop signal goes out with these connections open or unanswered.
-    Cut {
+    /// `drainTimeout` has passed, and new clients wait for this many younger connections.
+    Overdue {
         connections: usize,
     },
+    Cut(Cut),
     Killed,
     /// No process of the instance is left, and its lane is zso's again.
     Ended {
@@ -185,6 +205,14 @@ pub enum Notice {
         cooldown: Duration,
     },
     BreakerClosed,
+}
+
+/// The connections that are open as an app without `graceful` gets its stop signal.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Cut {
+    pub unfinished: usize,
+    /// Those that counted as finished, for their silence.
+    pub silent: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,28 +1,22 @@
-//! Chooses the moment at which an instance that has reached `maxRequests` or `maxAge` is replaced.
-//!
-//! Once new clients are steered away they wait for the old instance's connections, so zso
-//! steers only at a calm moment: when the connections that it has been watching have closed
-//! and no other is old. Until then the instance goes on serving everyone.
+//! Tells when an instance has reached `maxRequests` or `maxAge`, and whether that moment is calm.
 //!
 //! A look takes milliseconds on a busy machine, in which a fast app would overshoot its limit.
-//! So the watch begins shortly before the limit, and a calm just before it counts.
+//! So its connections are watched from shortly before the limit, and a calm just before it counts.
+//! If there was none, the drain looks for one.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::{Turn, earliest};
+use super::Turn;
+use super::watch::{Clients, Watch, YOUNG};
 use crate::config::Settings;
 use crate::protocol::Connection;
 
-/// A connection older than this may stay for long. A calm older than this says nothing.
-const YOUNG: Duration = Duration::from_millis(100);
 /// How many connections before the limit the watch begins.
 const LEAD: u64 = 128;
 /// How many connections lie between two looks before the limit, and after the last.
 const STRIDE: u64 = 8;
 /// For this long after the limit, each arrival is worth a look.
 const EAGER: Duration = Duration::from_millis(20);
-const LONGEST_PERIOD: Duration = Duration::from_millis(250);
 
 /// Arrivals are counted one by one for this many before the limit, and in batches before that.
 const LIVE: u64 = 30;
@@ -37,30 +31,22 @@ pub struct Recycle {
     /// How many clients came while the last look was made.
     look_length: u64,
     look_at: Option<Instant>,
-    /// Until when each open connection counts as young; `None` before the watch has begun.
-    watched: Option<HashMap<u64, Instant>>,
-    /// The value of `clients` at the watch's first look.
-    first_watched: Option<u64>,
+    watch: Watch,
     calm_at: Option<Instant>,
     due_since: Option<Instant>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Moment {
-    Calm,
-    /// No calm moment came within `drainTimeout`.
-    Forced,
-}
-
 impl Recycle {
-    /// Counts new clients, and tells whether this is the moment.
-    pub fn count(&mut self, clients: u32, turn: &Turn<'_>) -> Option<Moment> {
-        if self.clients == self.looked_at && self.first_watched.is_some() {
+    /// Counts new clients, and tells whether they have made it due at a calm moment.
+    pub fn count(&mut self, clients: u32, turn: &Turn<'_>) -> bool {
+        if self.clients == self.looked_at && self.watch.has_looked() {
             self.look_length = clients.into();
         }
         self.clients += u64::from(clients);
         let margin = STRIDE.max(self.look_length * 3 / 2);
-        let remaining = self.remaining(turn.rules)?;
+        let Some(remaining) = self.remaining(turn.rules) else {
+            return false;
+        };
         let calm_within = |span| self.calm_at.is_some_and(|at| turn.now - at < span);
         let look = match self.due_since {
             Some(since) => turn.now - since < EAGER,
@@ -78,13 +64,13 @@ impl Recycle {
                 // A calm also holds if there has been no room for a later look.
                 let calm = calm_within(YOUNG) || margin > STRIDE && calm_within(YOUNG * 3);
                 self.fall_due(turn.now);
-                return calm.then_some(Moment::Calm);
+                return calm;
             }
         };
         if look {
             self.look_at = Some(turn.now);
         }
-        None
+        false
     }
 
     fn fall_due(&mut self, now: Instant) {
@@ -110,14 +96,14 @@ impl Recycle {
         self.remaining(rules) == Some(0)
     }
 
-    /// Takes in a look, and tells whether this is the moment.
+    /// Takes in a look at an instance that started at `began`.
     pub fn see(
         &mut self,
         connections: &[Connection],
         waiting: u32,
         began: Instant,
         turn: &Turn<'_>,
-    ) -> Option<Moment> {
+    ) {
         // The limits may have changed since the watch began.
         let is_due =
             self.has_served_enough(turn.rules) || turn.has_passed(began, turn.rules.max_age);
@@ -128,46 +114,20 @@ impl Recycle {
                 clients: self.clients,
                 ..Recycle::default()
             };
-            return None;
+            return;
         }
-        self.looked_at = self.clients;
-        self.look_at = self
-            .due_since
-            .map(|since| turn.backoff(since, LONGEST_PERIOD));
-
-        let open = connections.iter().filter(|connection| connection.is_open());
-        let young_until = |id| match &self.watched {
-            None => turn.now,
-            Some(watched) => watched.get(&id).copied().unwrap_or(turn.now + YOUNG),
-        };
-        let watched: HashMap<_, _> = open
-            .map(|connection| (connection.id, young_until(connection.id)))
-            .collect();
-        // Clients that are all still in the queue have not shown how long they stay.
-        let accepted = self.clients.saturating_sub(waiting.into());
-        let first_accepted = accepted >= *self.first_watched.get_or_insert(self.clients);
-        if self.watched.is_some() || !watched.is_empty() || first_accepted {
-            self.calm_at = watched
-                .values()
-                .all(|&until| until > turn.now)
-                .then_some(turn.now);
-            self.watched = Some(watched);
+        (self.looked_at, self.look_at) = (self.clients, None);
+        if !is_due {
+            let arrived = self.clients;
+            (self.watch).see(connections, Clients { arrived, waiting }, turn.now);
+            let open = connections.iter().filter(|connection| connection.is_open());
+            self.calm_at = (self.watch.are_young(open, YOUNG, turn.now)).then_some(turn.now);
         }
-        let since = self.due_since?;
-        if self.calm_at == Some(turn.now) || turn.rules.overlap {
-            return Some(Moment::Calm);
-        }
-        turn.has_passed(since, turn.rules.drain_timeout)
-            .then_some(Moment::Forced)
     }
 
     /// When the connections must be looked at next.
-    pub fn deadline(&self, rules: &Settings) -> Option<Instant> {
-        let forced = self
-            .due_since
-            .zip(rules.drain_timeout)
-            .map(|(since, timeout)| since + timeout);
-        earliest([self.look_at, forced])
+    pub fn deadline(&self) -> Option<Instant> {
+        self.look_at
     }
 
     /// How long arrivals may go unread without the limit being overshot.

@@ -170,12 +170,12 @@ impl Adopter {
             // Letting it through would open an address that the user did not ask for.
             (None, &SocketName::Inet(asked)) => {
                 // No client comes to it, so no epoll misses it.
-                self.replace(call, fd, decoy(asked, is_udp)?.as_fd())?;
+                replace(&self.calls, call, fd, decoy(asked, is_udp)?.as_fd())?;
                 findings.push(Finding::Decoy(asked));
             }
             (chosen, _) => {
                 let offer = chosen.unwrap_or(matching[0]);
-                let unwatched = self.replace(call, fd, offers[offer].socket)?;
+                let unwatched = replace(&self.calls, call, fd, offers[offer].socket)?;
                 findings.push(Finding::Adopted {
                     asked: asked.clone(),
                     got: offers[offer].address.clone(),
@@ -192,38 +192,37 @@ impl Adopter {
         }
         Ok(true)
     }
+}
 
-    /// Puts `socket` in place of the caller's `fd`, with its flags and its place in any epoll.
-    /// Returns why an epoll does not have it, if so.
-    fn replace(
-        &self,
-        call: &Call,
-        fd: RawFd,
-        socket: BorrowedFd<'_>,
-    ) -> io::Result<Option<io::Error>> {
-        let flags = inspect::descriptor_flags(call.thread, fd)?;
-        let registrations: Vec<_> = inspect::epolls(call.thread, fd)
-            .filter_map(|epoll| Some((epoll, inspect::registration(call.thread, epoll, fd)?)))
-            .collect();
-        // This fails if the caller has gone, so what /proc said above was about the caller.
-        self.calls
-            .replace(call, fd, socket, flags & libc::O_CLOEXEC != 0)?;
-        set_nonblocking(socket, flags & libc::O_NONBLOCK != 0)?;
-        let mut unwatched = None;
-        for (epoll, event) in registrations {
-            let carry = || {
-                let status = Process::new(call.thread.as_raw()).and_then(|thread| thread.status());
-                let process = Pid::from_raw(status.map_err(io::Error::other)?.tgid);
-                register_as(copy_descriptor(process, epoll)?.as_fd(), socket, fd, event)
-            };
-            // The listener is still registered if the app adopted it under this number before.
-            let failure = carry()
-                .err()
-                .filter(|error| error.kind() != io::ErrorKind::AlreadyExists);
-            unwatched = unwatched.or(failure);
-        }
-        Ok(unwatched)
+/// Puts `socket` in place of the caller's `fd`, with its flags and its place in any epoll.
+/// Returns why an epoll does not have it, if so.
+pub(super) fn replace(
+    calls: &Calls,
+    call: &Call,
+    fd: RawFd,
+    socket: BorrowedFd<'_>,
+) -> io::Result<Option<io::Error>> {
+    let flags = inspect::descriptor_flags(call.thread, fd)?;
+    let registrations: Vec<_> = inspect::epolls(call.thread, fd)
+        .filter_map(|epoll| Some((epoll, inspect::registration(call.thread, epoll, fd)?)))
+        .collect();
+    // This fails if the caller has gone, so what /proc said above was about the caller.
+    calls.replace(call, fd, socket, flags & libc::O_CLOEXEC != 0)?;
+    set_nonblocking(socket, flags & libc::O_NONBLOCK != 0)?;
+    let mut unwatched = None;
+    for (epoll, event) in registrations {
+        let carry = || {
+            let status = Process::new(call.thread.as_raw()).and_then(|thread| thread.status());
+            let process = Pid::from_raw(status.map_err(io::Error::other)?.tgid);
+            register_as(copy_descriptor(process, epoll)?.as_fd(), socket, fd, event)
+        };
+        // The listener is still registered if the app adopted it under this number before.
+        let failure = carry()
+            .err()
+            .filter(|error| error.kind() != io::ErrorKind::AlreadyExists);
+        unwatched = unwatched.or(failure);
     }
+    Ok(unwatched)
 }
 
 impl AsFd for Adopter {

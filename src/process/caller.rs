@@ -43,18 +43,23 @@ impl Caller {
         Some(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()).into())
     }
 
-    /// Whether `given`, seen from the caller's descriptor `dir`, is the same folder entry as `ours`.
-    pub fn means(self, dir: RawFd, given: &Path, ours: &Path) -> bool {
+    /// The path by which zso reaches what `given` means, seen from the caller's descriptor `dir`.
+    pub fn resolve(self, dir: RawFd, given: &Path) -> PathBuf {
         let base = match dir {
             _ if given.is_absolute() => format!("/proc/{}/root", self.0),
             libc::AT_FDCWD => format!("/proc/{}/cwd", self.0),
             dir => format!("/proc/{}/fd/{dir}", self.0),
         };
+        Path::new(&base).join(given.strip_prefix("/").unwrap_or(given))
+    }
+
+    /// Whether `given`, seen from the caller's descriptor `dir`, is the same folder entry as `ours`.
+    pub fn means(self, dir: RawFd, given: &Path, ours: &Path) -> bool {
         let folder = |path: &Path| {
             let folder = fs::metadata(path.parent()?).ok()?;
             Some((folder.dev(), folder.ino()))
         };
-        let given = Path::new(&base).join(given.strip_prefix("/").unwrap_or(given));
+        let given = self.resolve(dir, given);
         given.file_name() == ours.file_name()
             && folder(ours).is_some_and(|ours| folder(&given) == Some(ours))
     }

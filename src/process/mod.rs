@@ -2,22 +2,22 @@
 
 mod adopt;
 mod caller;
+mod dials;
 mod family;
 mod inspect;
 mod launch;
 mod leftovers;
 pub mod machine;
-#[allow(dead_code)]
 mod mover;
 mod notify;
 mod tree;
 
 pub use adopt::{Adopter, Finding, Offer};
 pub use caller::SocketName;
+pub use dials::Dials;
 pub use family::{Death, Exit, Family, Gone, Tag};
-pub use launch::{Launch, as_app, env_from_file};
+pub use launch::{Launch, as_app, credentials, env_from_file};
 pub use leftovers::clear_leftovers;
-#[allow(unused_imports)]
 pub use mover::{ListenerSwap, move_listeners};
 pub use notify::{Notification, NotifySocket};
 pub use tree::{HeldSocket, Tree};

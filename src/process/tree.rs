@@ -94,6 +94,10 @@ impl Tree {
         self
     }
 
+    pub fn contains(&self, pid: Pid) -> bool {
+        self.0.contains(&pid)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

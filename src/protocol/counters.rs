@@ -16,7 +16,7 @@ const COUNTS: usize = FIRST_BUCKET + BOUNDS.len() + 1;
 pub enum Count {
     Starts,
     Connections,
-    /// Connections that were unfinished when the stop signal went out.
+    /// Connections that were open when an app without `graceful` got its stop signal.
     Cut,
     Fallbacks,
     Stops(StopReason),

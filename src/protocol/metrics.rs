@@ -89,7 +89,7 @@ const METRICS: [Metric; 10] = [
     },
     Metric {
         name: "zso_app_cut_connections_total",
-        help: "Connections that were unfinished when a drain had to end.",
+        help: "Connections that were open when an app without graceful got its stop signal.",
         shape: Shape::Counter(|app| app.counters.get(Count::Cut)),
     },
     Metric {

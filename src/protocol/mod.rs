@@ -47,8 +47,12 @@ pub enum Order {
         now: bool,
     },
     Wake,
-    Sleep,
-    Restart,
+    Sleep {
+        now: bool,
+    },
+    Restart {
+        now: bool,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

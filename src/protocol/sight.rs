@@ -74,14 +74,14 @@ impl Share {
 pub struct Queue {
     /// Clients that nobody has accepted yet. zso's own probe is not one.
     pub waiting: u32,
+    /// Further clients, who are left for the socket's next owner: no instance is started for them.
+    pub held_over: u32,
     /// A connection has left the queue since the last look.
     pub moved: bool,
     /// Arrivals may have gone uncounted since the last look.
     pub blind: bool,
     /// The clients are datagrams: their number is a guess, and zso cannot probe or relay.
     pub datagrams: bool,
-    /// zso may be unable to pass its clients on in their own name.
-    pub personal: bool,
     /// The address can send a share of its clients to each lane.
     pub divisible: bool,
 }
@@ -99,10 +99,13 @@ pub struct Connection {
 pub enum Stage {
     /// The handshake is under way, on either lane.
     HalfOpen,
+    /// No byte has ever moved on it.
+    Unused,
     /// The app may owe the client something, or zso cannot tell.
     Unanswered,
-    /// The app spoke last, and the client has received all of it.
-    Answered { since_request: Duration },
+    /// The app spoke last, and the client has received all of it. That is also so in the middle
+    /// of many a request: after TLS 1.3's session tickets, or a stream's first chunk.
+    Answered,
 }
 
 impl Connection {

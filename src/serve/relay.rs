@@ -53,7 +53,7 @@ enum End {
 }
 
 impl Relay {
-    /// Both sockets are connected.
+    /// The connection to `server` may still be in progress.
     pub fn new(client: Socket, server: Socket, now: Instant) -> Relay {
         Relay {
             client,
@@ -67,11 +67,13 @@ impl Relay {
     /// zso sees every byte here, so it knows who spoke last.
     pub fn connection(&self, id: u64, now: Instant) -> Connection {
         let (asked, answered) = (self.request.moved_at, self.response.moved_at);
-        let stage = match answered > asked && self.response.pending.is_empty() {
-            true => Stage::Answered {
-                since_request: now - asked.unwrap_or(self.began),
-            },
-            false => Stage::Unanswered,
+        let stage = match (asked, answered) {
+            _ if !self.request.pending.is_empty() || !self.response.pending.is_empty() => {
+                Stage::Unanswered
+            }
+            (None, None) => Stage::Unused,
+            _ if answered > asked => Stage::Answered,
+            _ => Stage::Unanswered,
         };
         Connection {
             id,

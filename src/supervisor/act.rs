@@ -65,7 +65,11 @@ impl Supervisor {
     }
 
     fn act(&mut self, id: AppId, action: Action) {
-        if let Action::Steer(..) | Action::Start(_) | Action::Probe(_) | Action::Relay(_) = action
+        if let Action::Steer(..)
+        | Action::Start(_)
+        | Action::StartAside(_)
+        | Action::Probe(_)
+        | Action::Relay(_) = action
             && self.reactor.has_timer(Source::Repair)
         {
             self.repair_paths(id);
@@ -86,6 +90,11 @@ impl Supervisor {
             }
             Action::Seal => self.seal(id),
             Action::Start(lane) => self.start(id, lane),
+            Action::StartAside(lane) => {
+                self.each_listener(id, "open a third listener", |it, _| it.open_aside(lane));
+                self.start(id, lane);
+            }
+            Action::Move(lane) => self.begin_move(id, lane),
             Action::Probe(lane) => self.probe(id, lane),
             Action::Admit(lane, gate) => self.set_gate(id, lane, gate),
             Action::Refuse { lane, address } => self.refuse(id, lane, address),

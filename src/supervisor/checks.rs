@@ -66,7 +66,7 @@ impl Supervisor {
                     .filter(|listener| !listener.is_udp())
                 {
                     if listener.length(lane, &self.diag) == 0 {
-                        match listener.probe(lane, &self.diag) {
+                        match listener.probe(lane, None, &self.diag) {
                             Ok(socket) => run.probe = Some(Peer::of(&socket)),
                             Err(error) => {
                                 log::debug!("cannot probe {}: {error}", listener.address())
@@ -130,9 +130,9 @@ impl Supervisor {
             .find(|listener| !listener.is_udp())
         {
             Some(listener) if entry.app.settings.upstream.is_none() => {
-                listener.probe(run_id.lane, &self.diag)
+                listener.probe(run_id.lane, None, &self.diag)
             }
-            Some(_) | None => entry.connect_upstream(),
+            Some(_) | None => entry.connect_upstream(None),
         };
         let Ok(server) = server else {
             return self.finish_check(run_id, checking, false);

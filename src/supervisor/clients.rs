@@ -8,19 +8,35 @@ use std::time::{Duration, Instant};
 
 use log::Level;
 use mio::Interest;
+use nix::poll::PollFlags;
 use slab::Slab;
-use socket2::Socket;
+use socket2::{SockAddr, Socket};
 
 use super::Supervisor;
 use super::entry::RunId;
 use super::jobs::Checking;
 use super::reactor::{AppId, Source};
+use crate::listen::{Diag, FarEnd};
 use crate::protocol::{Connection, Lane};
 use crate::serve::{Next, Probe, Readable, Refusal, Relay};
-use crate::sys::socket::inode;
+use crate::sys::socket::{inode, poll_now};
 
 /// When to try again after `accept` has failed, for want of descriptors or memory.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// How often zso asks whether a server that has sent its end still reads.
+const CLOSE_PERIOD: Duration = Duration::from_millis(250);
+
+/// Whether the other end has closed, and not only shut down its half.
+fn has_closed(socket: &Socket, diag: &Diag) -> bool {
+    let inet = |address: std::io::Result<SockAddr>| {
+        let address = address.ok()?.as_socket()?;
+        Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
+    };
+    let ends = inet(socket.local_addr()).zip(inet(socket.peer_addr()));
+    poll_now(socket.as_fd(), PollFlags::empty()).contains(PollFlags::POLLHUP)
+        || ends.is_some_and(|(local, peer)| diag.tcp_far_end(local, peer) == FarEnd::Closed)
+}
 
 pub enum Service {
     Refusal(Refusal),
@@ -52,6 +68,12 @@ impl Clients {
             Service::Relay(relay) => !relay.is_answered(),
             Service::Probe(..) => false,
         })
+    }
+
+    pub fn rename(&mut self, old: RunId, new: RunId) {
+        for (_, client) in self.open.iter_mut().filter(|(_, it)| it.run == Some(old)) {
+            client.run = Some(new);
+        }
     }
 
     /// Whether the connection with this inode is zso's, and so not an app's.
@@ -151,7 +173,19 @@ impl Supervisor {
                 Some(refusal.deadline),
                 None,
             ),
-            Service::Relay(relay) => (relay.advance(readable, &mut self.conduit), None, None),
+            Service::Relay(relay) => {
+                let was_answered = relay.is_answered();
+                match relay.advance(readable, &mut self.conduit) {
+                    Next::Wait if was_answered && has_closed(&relay.server, &self.diag) => {
+                        (Next::Close, None, None)
+                    }
+                    next => (
+                        next,
+                        (next == Next::Wait && relay.is_answered()).then_some(now + CLOSE_PERIOD),
+                        None,
+                    ),
+                }
+            }
             Service::Probe(probe, checking) => (
                 probe.advance(self.conduit.buffer(), now),
                 Some(probe.deadline),

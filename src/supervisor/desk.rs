@@ -5,13 +5,14 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use log::Level;
 use mio::Interest;
 use mio::unix::pipe::Sender;
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{SockAddr, Socket, Type};
 
 use super::clients::Service;
@@ -49,6 +50,8 @@ pub struct Desk {
     pub relays: HashSet<usize>,
     /// Connections to the upstream for clients that are still in the queue.
     dialling: Vec<(Socket, Instant)>,
+    /// The source address that the last client needed, and the next one probably does.
+    source: Option<IpAddr>,
     refused: bool,
 }
 
@@ -69,6 +72,7 @@ impl Desk {
             empty_since: Instant::now(),
             relays,
             dialling,
+            source: None,
             refused: false,
         }
     }
@@ -92,11 +96,17 @@ impl Desk {
 
 impl Entry {
     /// Begins to connect.
-    pub(super) fn connect_upstream(&self) -> io::Result<Socket> {
+    pub(super) fn connect_upstream(&self, source: Option<IpAddr>) -> io::Result<Socket> {
         let connect = |address: &SockAddr| {
             let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
             if !address.is_unix() {
                 socket.set_tcp_nodelay(true)?;
+                socket.set_tcp_keepalive(&crate::listen::KEEP_ALIVE)?;
+            }
+            if let Some(source) = source {
+                // Or each connection would need a port that no other has.
+                setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+                socket.bind(&SocketAddr::new(source, 0).into())?;
             }
             match socket.connect(address) {
                 Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
@@ -348,6 +358,9 @@ impl Supervisor {
                     Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::EADDRNOTAVAIL)
                 );
                 let desk = self.desk(id, lane).ok_or(None)?;
+                // The machine may have lost that address.
+                desk.source = None;
+                desk.dialling.clear();
                 if is_refusal
                     && (!std::mem::replace(&mut desk.refused, true) || desk.gate == Gate::One)
                 {
@@ -361,6 +374,18 @@ impl Supervisor {
             }
         };
         let (client, _) = self.next_client(id, from, turn)?;
+        let server = match self.redial_for(id, lane, &client, server) {
+            Ok(server) => server,
+            Err(error) => {
+                self.complain(
+                    id,
+                    Level::Error,
+                    format!("cannot pass a client on: {error}"),
+                );
+                self.give_fallback(id, [client]);
+                return Ok(());
+            }
+        };
         let run: RunId = self.apps[id].runs[lane].as_ref().ok_or(None)?.id;
         let index = self.serve(
             Service::Relay(Relay::new(client, server, Instant::now())),
@@ -370,6 +395,31 @@ impl Supervisor {
         desk.relays.extend(index);
         desk.refused = false;
         Ok(())
+    }
+
+    /// Replaces a connection to the upstream that would show `client` as coming from loopback
+    /// when it does not, or the other way round.
+    fn redial_for(
+        &mut self,
+        id: AppId,
+        lane: Lane,
+        client: &Socket,
+        server: Socket,
+    ) -> io::Result<Socket> {
+        let Some(Address::Tcp(upstream)) = self.apps[id].app.settings.upstream else {
+            return Ok(server);
+        };
+        let source = crate::listen::source_for(client, upstream.ip().to_canonical())?;
+        let Some(desk) = self
+            .desk(id, lane)
+            .filter(|desk| desk.source.is_some() != source.is_some())
+        else {
+            return Ok(server);
+        };
+        desk.source = source;
+        desk.dialling.clear();
+        drop(server);
+        self.apps[id].connect_upstream(source)
     }
 
     /// A connection to the upstream, if one is complete. Up to `wanted` are made at a time.
@@ -398,8 +448,9 @@ impl Supervisor {
                 return outcome.map(|_| Some(socket));
             }
         }
+        let source = desk.source;
         for _ in desk.dialling.len()..wanted {
-            let attempt = (self.apps[id].connect_upstream()?, Instant::now());
+            let attempt = (self.apps[id].connect_upstream(source)?, Instant::now());
             if has_connected(&attempt)? {
                 return Ok(Some(attempt.0));
             }

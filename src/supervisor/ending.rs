@@ -72,7 +72,7 @@ impl Supervisor {
 
     pub(super) fn signal(&mut self, id: AppId, lane: Lane) {
         let settings = self.apps[id].app.settings.clone();
-        let tree = self.tree(id, lane);
+        let (tree, is_awaited) = (self.tree(id, lane), self.queued(id) > 0);
         let roots = self
             .family
             .roots(self.apps[id].runs[lane].iter().flat_map(|run| run.tags()));
@@ -80,6 +80,7 @@ impl Supervisor {
             return;
         };
         let (run_id, stop) = (run.id, run.stop);
+        run.ghosts.take_if(|_| is_awaited && stop == Stop::NotAsked);
         match &settings.stop_command {
             _ if !run.spawned => {
                 run.stop = Stop::Asked;
@@ -203,6 +204,7 @@ impl Supervisor {
             run.tags().next().is_none() && run.stop != Stop::Asking && !may_live_elsewhere
         });
         if gone {
+            self.drop_ghosts(id, lane);
             self.report(id, lane, News::Exited { clean, gone });
         }
         gone

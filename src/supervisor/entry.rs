@@ -65,6 +65,13 @@ pub struct Run {
     /// Its oldest connection at the last full look.
     pub witness: Option<Seen>,
     pub turnover: Turnover,
+    /// Whether each connection of the last look, by inode, comes from the instance itself.
+    pub is_own: std::collections::HashMap<u64, bool>,
+    /// The cookies of the connections that it has queued as it stopped. `None` if clients were
+    /// waiting at the signal, so that the next instance is needed anyway.
+    pub ghosts: Option<Vec<u64>>,
+    /// Its checks cannot run under a seccomp filter.
+    pub has_plain_checks: bool,
     pub frozen: bool,
     pub suspended: Tree,
     pub signalled: Tree,
@@ -118,6 +125,9 @@ impl Run {
             probe_client: None,
             witness: None,
             turnover: Turnover::default(),
+            is_own: Default::default(),
+            ghosts: Some(Vec::new()),
+            has_plain_checks: false,
             frozen: false,
             suspended: Tree::default(),
             signalled: Tree::default(),
@@ -183,7 +193,7 @@ pub fn offers<'a>(app: &App, listeners: &'a [Listener], lane: Lane) -> Vec<Offer
             .filter(|_| address.port() == first_port)
             .map(u16::from);
         Some(Offer {
-            socket: listener.socket(lane)?,
+            socket: listener.instance_socket(lane)?,
             address,
             app_port,
         })

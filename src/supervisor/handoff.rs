@@ -210,7 +210,10 @@ impl Supervisor {
         for source in [Source::Output(id, lane), Source::Lane(id, lane)] {
             self.reactor.set_timer(source, None);
         }
-        self.each_listener(id, "listen again", |listener, _| listener.revive(lane));
+        self.each_listener(id, "listen again", |listener, _| {
+            listener.close_aside(lane);
+            listener.revive(lane)
+        });
         self.attend_or_warn(id, lane);
     }
 }

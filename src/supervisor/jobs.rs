@@ -14,7 +14,7 @@ use super::reactor::{AppId, Source};
 use super::{Owner, Supervisor};
 use crate::config::{Command, Hook};
 use crate::policy::{Event, News};
-use crate::process::{Death, Launch, Tag, env_from_file};
+use crate::process::{Death, Dials, Launch, Tag, credentials, env_from_file};
 use crate::protocol::StopReason;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,7 +34,9 @@ pub enum Checking {
 pub struct Job {
     pub run: RunId,
     purpose: Purpose,
-    tag: Tag,
+    pub tag: Tag,
+    /// For a check, with the command by which to run it again without them.
+    dials: Option<(Dials, Command)>,
     output: Output,
     deadline: Option<Instant>,
     timed_out: bool,
@@ -104,15 +106,27 @@ impl Supervisor {
             .then(|| output.open(&self.reactor, Source::Job(index)))
             .transpose()?;
         let writer = writer.as_ref().map(AsFd::as_fd);
-        let (tag, ..) = self
+        let instance = entry.runs[run.lane].as_ref();
+        if purpose.is_quiet() && instance.is_some_and(|it| !it.has_plain_checks) {
+            launch.filter(Dials::filter());
+        }
+        let (tag, _, notifier) = self
             .family
             .spawn(launch, &[None, writer, writer])
             .context("cannot start a process")?;
+        let dials = notifier.map(|notifier| {
+            let dials = Dials::new(notifier?);
+            self.reactor
+                .watch(&dials, Source::Job(index), mio::Interest::READABLE)?;
+            std::io::Result::Ok((dials, command.clone()))
+        });
+        let has_failed = matches!(dials, Some(Err(_)));
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
         self.jobs.insert(Job {
             run,
             purpose,
             tag,
+            dials: dials.and_then(Result::ok),
             output,
             deadline,
             timed_out: false,
@@ -120,10 +134,45 @@ impl Supervisor {
         });
         self.owners.insert(tag, Owner::Job(index));
         self.reactor.set_timer(Source::Job(index), deadline);
+        if has_failed {
+            self.run_plainly(index, command);
+        }
         Ok(())
     }
 
+    /// Runs a check again with no filter, and all later ones too.
+    fn run_plainly(&mut self, index: usize, command: &Command) {
+        let job = &mut self.jobs[index];
+        let (run, purpose) = (job.run, job.purpose);
+        self.family.tree([job.tag]).signal(Signal::SIGKILL);
+        if !std::mem::replace(&mut job.done, true)
+            && let Some(instance) = self.run_mut(run)
+        {
+            instance.has_plain_checks = true;
+            self.start_job(run, purpose, command);
+        }
+    }
+
+    fn serve_dials(&mut self, index: usize) {
+        let Some(Job {
+            dials: Some((dials, command)),
+            run,
+            ..
+        }) = self.jobs.get(index)
+        else {
+            return;
+        };
+        let entry = &mut self.apps[run.app];
+        let addresses: Vec<_> = entry.listeners.iter().map(|it| it.address()).collect();
+        let user = entry.identity.as_deref().map(credentials);
+        let dial = |index: usize| entry.listeners[index].probe(run.lane, user.as_ref(), &self.diag);
+        if dials.serve(&addresses, dial).is_err() {
+            self.run_plainly(index, &command.clone());
+        }
+    }
+
     pub(super) fn on_job(&mut self, index: usize) {
+        self.serve_dials(index);
         let Some(job) = self.jobs.get_mut(index) else {
             return;
         };

@@ -24,6 +24,7 @@ impl Supervisor {
             {
                 self.each_listener(id, "keep listening", |listener, _| listener.mend(lane));
                 self.look_up_waker(id, lane);
+                self.note_ghosts(id, lane);
             }
         }
         self.collect_arrivals();
@@ -57,6 +58,7 @@ impl Supervisor {
         if self.is_left_queued(id, lane, index) {
             Queue {
                 waiting: 0,
+                held_over: queue.waiting,
                 ..queue
             }
         } else {
@@ -137,7 +139,8 @@ impl Supervisor {
                     .as_ref()
                     .is_none_or(|inodes| inodes.contains(&seen.inode))
         };
-        let seen_held = seen
+        let clients = self.without_own(id, lane, seen);
+        let seen_held = clients
             .iter()
             .filter(is_held)
             .filter(|seen| probe.is_none() || seen.peer != probe);

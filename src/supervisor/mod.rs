@@ -11,10 +11,12 @@ mod desk;
 mod ending;
 mod entry;
 mod findings;
+mod ghosts;
 mod handoff;
 mod history;
 mod jobs;
 mod look;
+mod moves;
 mod notifier;
 mod offline;
 mod orders;
@@ -31,6 +33,7 @@ mod status;
 mod systemd;
 mod tell;
 mod turnover;
+mod worker;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::fs::File;
@@ -106,6 +109,7 @@ pub struct Supervisor {
     owners: HashMap<Tag, Owner>,
     family: Family,
     jobs: Slab<Job>,
+    tracer: worker::Worker<moves::MoveResult>,
     diag: Diag,
     arrivals: Arrivals,
     clients: Clients,
@@ -128,6 +132,8 @@ pub struct Supervisor {
     /// zso was started from a terminal.
     has_terminal: bool,
     retiring: Option<Retirement>,
+    /// How zso stops when `offlineDelay` has passed.
+    planned_haste: Haste,
     litter: Litter,
     heritage: Heritage,
     systemd: Option<Systemd>,
@@ -173,6 +179,10 @@ impl Supervisor {
         let mut supervisor = Supervisor {
             arrivals: Arrivals::open(&reactor)?,
             control: Control::open(&folder, &reactor).context("cannot open the control socket")?,
+            tracer: worker::Worker::new(
+                1,
+                mio::Waker::new(reactor.registry(), Source::Worker.into())?.into(),
+            ),
             apps: Slab::new(),
             histories: Histories::default(),
             awake: BTreeSet::new(),
@@ -191,6 +201,7 @@ impl Supervisor {
             next_lookup: Instant::now(),
             has_terminal: has_terminal() == Some(true),
             retiring: None,
+            planned_haste: Haste::Drain,
             litter: Litter::Much,
             systemd: logs.is_foreground().then(Systemd::connect).flatten(),
             heritage,
@@ -272,6 +283,7 @@ impl Supervisor {
             Source::Inquiry(index) => self.on_inquiry(index),
             Source::Report => self.on_report(),
             Source::Reading => self.on_reading(),
+            Source::Worker => self.on_worker(),
             Source::Offline(id) => self.on_offline(id),
             Source::Repair => self.repair(),
             Source::Progress => self.on_progress(),
@@ -300,6 +312,8 @@ impl Supervisor {
                 SIGHUP => self.reload(),
                 SIGUSR2 => self.retire_for_restart(),
                 _ if self.is_leaving(None) => self.shut_down(Haste::Abort),
+                // Whoever sent it may send KILL in a few seconds, and only systemd gives more time.
+                _ if self.systemd.is_none() => self.shut_down(Haste::Brief),
                 _ => self.shut_down(Haste::Drain),
             }
         }

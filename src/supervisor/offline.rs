@@ -39,7 +39,8 @@ impl Supervisor {
     }
 
     pub(super) fn shut_down(&mut self, haste: Haste) {
-        if haste != Haste::Drain || self.retiring.is_some() || !self.announce_stop(None) {
+        self.planned_haste = haste;
+        if haste >= Haste::Now || self.retiring.is_some() || !self.announce_stop(None) {
             self.reactor.set_timer(Source::Offline(None), None);
             self.retire(haste);
         }
@@ -47,7 +48,7 @@ impl Supervisor {
 
     pub(super) fn on_offline(&mut self, id: Option<AppId>) {
         let Some(id) = id else {
-            return self.retire(Haste::Drain);
+            return self.retire(self.planned_haste);
         };
         if self.retiring.is_some() {
             return self.call_off_delay(id, "zso is stopping");

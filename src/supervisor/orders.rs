@@ -19,7 +19,7 @@ const PROGRESS_LINES: usize = 5;
 /// A command that waits for one app.
 pub struct Waiter {
     pub caller: usize,
-    id: AppId,
+    pub id: AppId,
     goal: Goal,
 }
 
@@ -118,7 +118,7 @@ impl Supervisor {
             Order::Start => {
                 self.call_off_delay(id, "was put back in service before it had stopped")
             }
-            Order::Wake | Order::Sleep | Order::Restart => {}
+            Order::Wake | Order::Sleep { .. } | Order::Restart { .. } => {}
         }
         self.order(caller, id, order);
     }
@@ -146,7 +146,7 @@ impl Supervisor {
         let (state, in_service) = (entry.state(), entry.policy.is_in_service());
         let newest = entry.newest_run().map(|run| run.id.serial);
         let goal = match (order, state) {
-            (Order::Wake | Order::Restart, _) if is_ghost => {
+            (Order::Wake | Order::Restart { .. }, _) if is_ghost => {
                 return self.answer(
                     caller,
                     id,
@@ -162,18 +162,20 @@ impl Supervisor {
             }
             (Order::Start, _)
             | (Order::Wake, AppState::Running | AppState::Frozen)
-            | (Order::Restart, AppState::Asleep) => None,
-            (Order::Restart, _) if !in_service => None,
+            | (Order::Restart { .. }, AppState::Asleep) => None,
+            (Order::Restart { .. }, _) if !in_service => None,
             (Order::Wake, AppState::Starting) => newest.map(Goal::Start).or(Some(next)),
-            (Order::Wake | Order::Restart, _) => Some(next),
-            (Order::Stop { .. } | Order::Sleep, _) => newest.map(Goal::End),
+            (Order::Wake | Order::Restart { .. }, _) => Some(next),
+            (Order::Stop { .. } | Order::Sleep { .. }, _) => newest.map(Goal::End),
         };
         match order {
-            Order::Restart => self.histories.clear_trouble(id),
+            Order::Restart { .. } => self.histories.clear_trouble(id),
             Order::Stop { .. } => {
                 self.cancel_starts(Some(id), "was taken out of service before it was ready")
             }
-            Order::Sleep => self.cancel_starts(Some(id), "was put to sleep before it was ready"),
+            Order::Sleep { .. } => {
+                self.cancel_starts(Some(id), "was put to sleep before it was ready")
+            }
             Order::Start | Order::Wake => {}
         }
         match order {
@@ -183,7 +185,11 @@ impl Supervisor {
             Order::Start if !in_service => {
                 self.note(id, log::Level::Info, format_args!("back in service"))
             }
-            Order::Stop { .. } | Order::Start | Order::Wake | Order::Sleep | Order::Restart => {}
+            Order::Stop { .. }
+            | Order::Start
+            | Order::Wake
+            | Order::Sleep { .. }
+            | Order::Restart { .. } => {}
         }
         self.waiters
             .extend(goal.map(|goal| Waiter { caller, id, goal }));
@@ -271,17 +277,53 @@ impl Supervisor {
         self.settle(waits, &Err(why.to_owned()));
     }
 
+    /// Tells every command that waits for the app.
+    pub(super) fn tell_callers(&mut self, id: AppId, line: &str) {
+        let callers = self
+            .control
+            .callers
+            .iter()
+            .filter(|(index, caller)| match caller.stage {
+                Stage::Shutdown => true,
+                Stage::Reload { .. } => self.is_ghost(id),
+                Stage::Waiting(_) => self
+                    .waiters
+                    .iter()
+                    .any(|it| (it.caller, it.id) == (*index, id)),
+                Stage::Reading { .. } | Stage::Status(_) | Stage::Closing { .. } => false,
+            });
+        let reply = Reply::Progress(format!("{}: {line}", self.apps[id].app.name));
+        for index in callers.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.reply(index, &reply);
+        }
+    }
+
     fn is_awaited(&self) -> bool {
-        self.control.callers.iter().any(|(_, caller)| {
-            matches!(
-                caller.stage,
-                Stage::Waiting(_) | Stage::Reload { .. } | Stage::Shutdown
-            )
-        })
+        self.retiring.is_some()
+            || self.control.callers.iter().any(|(_, caller)| {
+                matches!(
+                    caller.stage,
+                    Stage::Waiting(_) | Stage::Reload { .. } | Stage::Shutdown
+                )
+            })
     }
 
     /// Tells each caller that is kept waiting what for, when that has changed.
     pub(super) fn on_progress(&mut self) {
+        if self.retiring.is_some() && self.control.callers.is_empty() {
+            let ids: Vec<_> = self.awake.iter().copied().take(PROGRESS_LINES).collect();
+            let lines: Vec<_> = ids
+                .into_iter()
+                .map(|id| self.progress(id, "a second Ctrl-C or TERM"))
+                .collect();
+            if let Some(retirement) = &mut self.retiring {
+                lines
+                    .iter()
+                    .filter(|line| !retirement.told.contains(line))
+                    .for_each(|line| log::info!("{line}"));
+                retirement.told = lines;
+            }
+        }
         for index in self
             .control
             .callers
@@ -290,6 +332,10 @@ impl Supervisor {
             .collect::<Vec<_>>()
         {
             let mut delay = None;
+            let skip = match self.control.callers[index].stage {
+                Stage::Reload { .. } => "`zso sleep --now APP`",
+                _ => "--now",
+            };
             let ids: Vec<AppId> = match self.control.callers[index].stage {
                 Stage::Reload { .. } => self
                     .awake
@@ -315,7 +361,7 @@ impl Supervisor {
                 .take(PROGRESS_LINES)
                 .map(|&id| match self.is_announced(Some(id)) {
                     true => format!("{}: {}", self.apps[id].app.name, self.offline_progress()),
-                    false => self.progress(id),
+                    false => self.progress(id, skip),
                 })
                 .chain(delay)
                 .collect();

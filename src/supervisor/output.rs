@@ -49,6 +49,10 @@ impl Output {
         Ok(writer)
     }
 
+    pub fn pipe(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+        self.pipe.as_ref().map(std::os::fd::AsFd::as_fd)
+    }
+
     pub fn watch_for(&mut self, text: &str) {
         self.watch = Some(Watch {
             text: text.to_owned(),

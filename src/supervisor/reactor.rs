@@ -26,6 +26,7 @@ pub enum Source {
     Report,
     /// The end of the thread that reads the file for a reload.
     Reading,
+    Worker,
     /// The end of `offlineDelay`, for one app or for all.
     Offline(Option<AppId>),
     Progress,
@@ -70,6 +71,7 @@ impl From<Source> for Token {
             Source::Admin => (10, 0),
             Source::Inquiry(index) => (11, index),
             Source::Reading => (12, 0),
+            Source::Worker => (12, 1),
             Source::Relay(index, Readable::Client) => (13, index),
             Source::Relay(index, Readable::Server) => (14, index),
             Source::Relay(index, Readable::Neither | Readable::Either) => (4, index),
@@ -107,7 +109,8 @@ impl From<Token> for Source {
             15 => Source::Trap(index),
             10 => Source::Admin,
             11 => Source::Inquiry(index),
-            12 => Source::Reading,
+            12 if index == 0 => Source::Reading,
+            12 => Source::Worker,
             13 => Source::Relay(index, Readable::Client),
             14 => Source::Relay(index, Readable::Server),
             kind => unreachable!("no source is of kind {kind}"),

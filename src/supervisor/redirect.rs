@@ -17,7 +17,7 @@ use super::Supervisor;
 use super::clients::Service;
 use super::reactor::{AppId, Source};
 use crate::config::{Fallback, read_file};
-use crate::listen::Listener;
+use crate::listen::{Listener, is_local};
 use crate::process::as_app;
 use crate::protocol::{Count, Lane};
 use crate::serve::{Page, Refusal, Relay};
@@ -145,41 +145,50 @@ impl Supervisor {
                 } else if !listener.has_room(!lane, &zso.diag) {
                     return Err(FULL_RETRY);
                 }
-                let Some((client, _)) = zso.accept(id, lane, index)?.flatten() else {
+                let Some((client, peer)) = zso.accept(id, lane, index)?.flatten() else {
                     return Ok(false);
                 };
-                match dial_for(&client, &zso.apps[id].listeners[index], !lane) {
-                    Ok(server) => {
-                        // The relay's own arrival will count this client again.
-                        zso.histories[id].counters.add(Count::Connections, -1);
-                        zso.serve(
-                            Service::Relay(Relay::new(client, server, Instant::now())),
-                            None,
-                        );
-                    }
-                    Err(error) => {
-                        zso.complain(
-                            id,
-                            Level::Warn,
-                            format!(
-                                "cannot pass a waiting client on, so it gets the fallback: {error}"
-                            ),
-                        );
-                        zso.give_fallback(id, [client]);
-                    }
+                let ends = client
+                    .local_addr()
+                    .ok()
+                    .and_then(|it| it.as_socket())
+                    .zip(peer);
+                if ends.is_none_or(|(local, peer)| is_local(local, peer)) {
+                    zso.pass_on(id, index, client, !lane);
+                } else {
+                    // The app would take it for a client from this machine.
+                    zso.give_fallback(id, [client]);
                 }
                 Ok(true)
             });
         }
     }
+
+    pub(super) fn pass_on(&mut self, id: AppId, index: usize, client: Socket, lane: Lane) {
+        match dial_for(&client, &self.apps[id].listeners[index], lane) {
+            Ok(server) => {
+                // The relay's own arrival will count this client again.
+                self.histories[id].counters.add(Count::Connections, -1);
+                self.serve(
+                    Service::Relay(Relay::new(client, server, Instant::now())),
+                    None,
+                );
+            }
+            Err(error) => {
+                let error =
+                    format!("cannot pass a waiting client on, so it gets the fallback: {error}");
+                self.complain(id, Level::Warn, error);
+                self.give_fallback(id, [client]);
+            }
+        }
+    }
 }
 
-/// The app will take zso for the client. So zso dials the address that the client dialled, which
-/// keeps a remote one off loopback, and reaches a Unix socket as the client's user or not at all.
+/// The app will take zso for the client. So zso keeps a remote one off loopback, and reaches a Unix socket as the client's user or not at all.
 fn dial_for(client: &Socket, listener: &Listener, lane: Lane) -> io::Result<Socket> {
     let dialled: Option<SocketAddr> = client.local_addr()?.as_socket();
     if dialled.is_some() || !listener.is_unix() {
-        return listener.dial(lane, dialled.map(|dialled| dialled.ip()), None);
+        return listener.dial(lane, Some(client), None);
     }
     let peer = getsockopt(client, sockopt::PeerCredentials)?;
     match Uid::from_raw(peer.uid()) {

@@ -57,7 +57,10 @@ fn is_same_kind(old: &App, new: &App) -> bool {
             app.settings.ready.clone(),
         )
     };
-    kind(old) == kind(new) && old.listen.len() == new.listen.len()
+    // What is said of stopping a new command need not hold for the old one.
+    let stop = |app: &App| (app.settings.graceful, app.settings.stop_signal);
+    let stops_alike = stop(old) == stop(new) || old.command == new.command;
+    stops_alike && kind(old) == kind(new) && old.listen.len() == new.listen.len()
 }
 
 impl Supervisor {
@@ -152,7 +155,15 @@ impl Supervisor {
                 id,
                 "was changed or removed by a reload before it had stopped",
             );
-            self.post(id, Event::Retire(Haste::Drain));
+            let has_heir = (0..self.apps[id].listeners.len()).all(|index| self.is_kept(id, index));
+            self.post(
+                id,
+                Event::Retire(if has_heir {
+                    Haste::Gentle
+                } else {
+                    Haste::Drain
+                }),
+            );
         }
         leaving.shrink_to_fit();
         self.transition.ghosts = leaving;
@@ -193,7 +204,7 @@ impl Supervisor {
                 format_args!("what it is started with has changed"),
             );
             self.histories.clear_trouble(id);
-            self.post(id, Event::Order(Order::Restart));
+            self.post(id, Event::Order(Order::Restart { now: false }));
         }
         self.deposit(id);
         self.schedule_weighing(id);

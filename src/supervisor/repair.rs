@@ -101,7 +101,7 @@ impl Supervisor {
                     if matches!(entry.state(), AppState::Running | AppState::Frozen) {
                         let error = format!("{address} was deleted, so the app is restarted");
                         self.complain(id, Level::Warn, error);
-                        self.post(id, Event::Order(Order::Restart));
+                        self.post(id, Event::Order(Order::Restart { now: false }));
                     }
                 }
                 Err(error) => {

@@ -1,11 +1,12 @@
 //! The supervisor's own end: after every app's, and after the last client that it has taken.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::Supervisor;
-use super::reactor::Source;
-use crate::listen::Listener;
-use crate::policy::{Event, Haste};
+use super::reactor::{AppId, Source};
+use crate::listen::{FarEnd, Listener};
+use crate::policy::{Event, Haste, StopOrder};
 
 /// How long a stop waits for handshakes that began before it.
 const LAST_HANDSHAKES: Duration = Duration::from_secs(1);
@@ -15,6 +16,10 @@ const PERIOD: Duration = Duration::from_millis(10);
 
 pub struct Retirement {
     pub haste: Haste,
+    /// Of the last instance that was started before the stop.
+    last_serial: u64,
+    pub told: Vec<String>,
+    order: Option<StopOrder>,
     /// Since when every app has been gone.
     apps_gone: Option<Instant>,
     /// Nothing was left to do at the end of the last turn.
@@ -27,10 +32,14 @@ pub struct Retirement {
 
 impl Supervisor {
     pub(super) fn retire(&mut self, haste: Haste) {
+        let is_new = self.retiring.is_none();
         let retirement = self.retiring.get_or_insert_with(|| {
             log::info!("stopping");
             Retirement {
                 haste,
+                last_serial: 0,
+                told: Vec::new(),
+                order: None,
                 apps_gone: None,
                 settled: false,
                 began_for_restart: false,
@@ -41,10 +50,73 @@ impl Supervisor {
         retirement.is_for_restart = false;
         self.notify_stopping();
         self.cancel_starts(None, "zso is stopping");
-        self.events
-            .extend(self.apps.iter().map(|(id, _)| (id, Event::Retire(haste))));
+        self.reactor
+            .set_timer_within(Source::Progress, Duration::from_secs(1));
+        if haste >= Haste::Now || is_new {
+            let apps = self.apps.iter().map(|(id, _)| id).collect();
+            let (awake, calls) = match haste >= Haste::Now {
+                true => Default::default(),
+                false => (self.awake.clone(), self.calls_between_apps()),
+            };
+            let (order, serial) = (
+                StopOrder::new(apps, awake, calls, haste, Instant::now()),
+                self.serial,
+            );
+            for retirement in self.retiring.iter_mut() {
+                (retirement.order, retirement.last_serial) = (Some(order.clone()), serial);
+            }
+            self.stop_in_order();
+        }
         if haste == Haste::Abort {
             self.kill_jobs_where(|job| !job.is_stop());
+        }
+    }
+
+    /// Each pair of apps of which the first is connected to the second.
+    fn calls_between_apps(&mut self) -> Vec<(AppId, AppId)> {
+        let mut callees = HashMap::new();
+        for &id in self.awake.iter().filter(|_| self.awake.len() > 1) {
+            let listeners = self.apps[id].listeners.iter();
+            for seen in listeners
+                .flat_map(|it| it.connections(&self.diag))
+                .flatten()
+            {
+                if let FarEnd::Held(inode) = self.diag.far_end(&seen) {
+                    callees.insert(inode, id);
+                }
+            }
+        }
+        let mut calls = Vec::new();
+        for &id in self.awake.iter().filter(|_| !callees.is_empty()) {
+            let tree = self
+                .family
+                .tree(self.apps[id].all_runs().flat_map(|run| run.tags()));
+            calls.extend(
+                tree.sockets()
+                    .filter_map(|it| Some((id, *callees.get(&it.inode)?))),
+            );
+        }
+        calls
+    }
+
+    fn stop_in_order(&mut self) {
+        let Some(Retirement {
+            order: Some(order),
+            last_serial,
+            ..
+        }) = &mut self.retiring
+        else {
+            return;
+        };
+        let is_finishing = |id| {
+            (self.apps.get(id)).is_some_and(|it: &super::Entry| {
+                it.all_runs().any(|run| run.id.serial <= *last_serial)
+            })
+        };
+        let now = Instant::now();
+        self.events.extend(order.advance(is_finishing, now));
+        if let Some(at) = order.deadline(now) {
+            self.reactor.set_timer(Source::Retirement, at);
         }
     }
 
@@ -99,6 +171,12 @@ impl Supervisor {
     /// A client can still complete its handshake after the seal, so the end comes only after a
     /// whole turn in which none was under way and none had come.
     pub(super) fn has_retired(&mut self) -> bool {
+        while {
+            self.stop_in_order();
+            !self.events.is_empty()
+        } {
+            self.settle_events();
+        }
         let Some(retirement) = &mut self.retiring else {
             return false;
         };

@@ -70,6 +70,7 @@ impl Supervisor {
                 self.histories[app].set_gave_way(why);
                 (app, Verdict::EndTurn)
             }
+            Ruling::KeepTurn(id) => (id, Verdict::KeepTurn),
             Ruling::Evict(id) => (id, Verdict::Evict),
             Ruling::FreshLease(id) => (id, Verdict::FreshLease),
             Ruling::Hold { missed, watched } => {

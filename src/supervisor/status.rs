@@ -30,6 +30,21 @@ impl StatusJob {
     }
 }
 
+/// How long a drain may wait for connections, and the ways around that.
+pub fn drain_terms(rules: &crate::config::Settings, skip: &str) -> String {
+    let limit = rules
+        .drain_timeout
+        .map_or("with no limit".to_owned(), |limit| {
+            format!("for up to {} each", human(limit))
+        });
+    let graceful = if rules.graceful {
+        ""
+    } else {
+        ", and graceful = true leaves them to the app"
+    };
+    format!("{limit} (drainTimeout); {skip} cuts them{graceful}")
+}
+
 impl Supervisor {
     /// Works on the job for one turn. Returns the snapshot when it is complete.
     pub(super) fn advance_status(&mut self, job: &mut StatusJob) -> Option<Snapshot> {
@@ -186,7 +201,7 @@ impl Supervisor {
     }
 
     /// What a command that waits for this app is waiting for.
-    pub(super) fn progress(&mut self, id: AppId) -> String {
+    pub(super) fn progress(&mut self, id: AppId, skip: &str) -> String {
         let (open, queued) = self.load(id);
         let entry = &self.apps[id];
         let rules = &entry.app.settings;
@@ -224,16 +239,15 @@ impl Supervisor {
                 "it to exit on {how}{}",
                 at_most("stopTimeout", rules.stop_timeout)
             )
+        } else if self.retiring.is_some() && open + queued == 0 {
+            "the apps that may need it".to_owned()
         } else {
             let connections = if open > 0 {
                 count(open, "open connection")
             } else {
                 count(queued, "queued client")
             };
-            format!(
-                "{connections}{}",
-                at_most("drainTimeout", rules.drain_timeout)
-            )
+            format!("{connections}, {}", drain_terms(rules, skip))
         };
         format!("{}: waiting for {what}", entry.app.name)
     }

@@ -10,7 +10,7 @@ use super::Supervisor;
 use super::history::Trouble;
 use super::reactor::AppId;
 use crate::config::{Handoff, human};
-use crate::policy::{Failure, Notice, Trip};
+use crate::policy::{Cut, Failure, Notice, Trip};
 use crate::process::Exit;
 use crate::protocol::{Count, Lane, StopReason};
 use crate::state::LogName;
@@ -85,6 +85,25 @@ impl Supervisor {
                         format_args!("{what}{pid}, ready in {}", human(after)),
                     );
                 }
+                if self.apps[id].runs[!lane].is_some()
+                    && !rules.graceful
+                    && self.waiters.iter().any(|it| it.id == id)
+                {
+                    let open = self.connections(id)[!lane]
+                        .iter()
+                        .filter(|it| it.is_open())
+                        .count();
+                    let line = format!(
+                        "{} on the old instance{}, {}",
+                        count(open as u64, "connection")
+                            + if open == 1 { " stays" } else { " stay" },
+                        self.with_pid(id, !lane),
+                        super::status::drain_terms(&rules, "--now")
+                    );
+                    if open > 0 {
+                        self.tell_callers(id, &line);
+                    }
+                }
                 self.settle_start(id, lane, Ok(format!("running{pid}")));
             }
             Notice::Failed(failure) => {
@@ -107,17 +126,23 @@ impl Supervisor {
                 );
                 self.record(id, Level::Warn, error, Vec::new());
             }
-            Notice::Cut { connections } => {
-                self.histories[id]
-                    .counters
-                    .add(Count::Cut, connections as i64);
-                let connections = count(connections as u64, "connection");
-                self.record(
-                    id,
-                    Level::Warn,
-                    format!("stopped before it had finished with {connections}"),
-                    Vec::new(),
+            Notice::Overdue { connections } => {
+                let connections = count(connections as u64, "younger connection");
+                let line = format!(
+                    "drainTimeout has passed, and new clients now wait for {connections}; overlap = true avoids that wait"
                 );
+                self.note(id, Level::Warn, format_args!("{line}"));
+                self.tell_callers(id, &line);
+            }
+            Notice::Cut(Cut { unfinished, silent }) => {
+                let all = unfinished + silent;
+                self.histories[id].counters.add(Count::Cut, all as i64);
+                let line = format!(
+                    "cut {} at the stop signal ({unfinished} unfinished, {silent} silent)",
+                    count(all as u64, "connection")
+                );
+                self.tell_callers(id, &line);
+                self.record(id, Level::Warn, line, Vec::new());
             }
             Notice::Killed => {
                 let how = if rules.stop_command.is_some() {

@@ -11,7 +11,7 @@ use crate::config::Settings;
 use crate::policy::doom::{Doom, Manner};
 use crate::policy::instance::Instance;
 use crate::policy::{Action, Steering, Turn};
-use crate::protocol::{Lane, Share, Sight};
+use crate::protocol::{Lane, Queue, Share, Sight};
 
 const LEAST_SHARE: f64 = 0.01;
 const RAMP_STEPS: u32 = 200;
@@ -78,48 +78,73 @@ impl Facts {
             self.release(front, sight, turn);
         }
 
-        // An instance that was held back, or whose predecessor has gone, takes over when ready.
+        // A successor takes over when it is ready. One that could not wait for the back lane
+        // loses its clients as soon as that is free.
         let front = turn.front();
-        let gives_way = match [front, !front].map(|lane| self.instances[lane].as_deref()) {
-            [front, Some(back)] => {
-                front.is_none_or(Instance::is_leaving) && back.is_ready() && !back.is_leaving()
+        let stays = |instance: &Instance| instance.is_ready() && !instance.is_leaving();
+        match [front, !front].map(|lane| self.instances[lane].as_deref()) {
+            [Some(old), new] if old.is_leaving() && new.is_none_or(stays) => {
+                turn.steer(!front, Share::NONE);
             }
-            // One that could not wait for the back lane loses its clients as soon as that is free.
-            [front, None] => front.is_some_and(Instance::is_leaving),
-        };
-        if gives_way {
-            turn.steer(!front, Share::NONE);
+            [Some(_) | None, Some(_) | None] => {}
         }
+        let sole = Lane::BOTH.into_iter().find(|&lane| {
+            self.instances[lane].as_deref().is_some_and(stays) && self.instances[!lane].is_none()
+        });
+        if let Some(lane) = sole {
+            self.reunite(lane, sight, turn);
+        }
+    }
 
-        for lane in Lane::BOTH {
-            let relieved = self.instances[!lane].as_ref().is_some_and(|other| {
-                other.is_ready()
-                    && !other.is_leaving()
-                    && other.doom.is_none_or(Doom::is_replacement)
-            });
-            let awaited =
-                sight.waiting(!lane) > 0 || self.summoned || self.is_doomed(lane, Manner::Hurried);
-            if let Some(instance) = self.instances[lane]
-                .as_mut()
-                .filter(|_| awaited && !relieved)
-            {
-                instance.hurry(turn.now);
-            }
+    /// Gets every client to the app's only instance, which is on `lane`.
+    fn reunite(&mut self, lane: Lane, sight: &Sight, turn: &mut Turn<'_>) {
+        let (rules, is_serving) = (turn.rules, !self.is_out_of_service());
+        let Some(instance) = &mut self.instances[lane] else {
+            return;
+        };
+        let can_wait = instance.doom.is_some_and(|doom| doom.can_wait);
+        let has_clients = |queue: Queue| queue.waiting > 0 || can_wait && queue.held_over > 0;
+        if !is_serving || !instance.is_aside && !sight.lane(!lane).any(has_clients) {
+            instance.stay();
+            return turn.steer(lane, Share::NONE);
+        }
+        instance.touch(turn);
+        if rules.handoff.zso_accepts() {
+            turn.steer(lane, Share::NONE);
+            turn.act(Action::Relay(!lane));
+        } else if instance.is_movable() {
+            instance.follow_clients(sight, turn);
+        } else if instance.is_aside {
+            // With one lane cleared, the next instance can start there.
+            turn.act(Action::Relay(lane));
+            instance.leave_for_good(turn);
+        } else if rules.holds_clients_back() && sight.waiting(!lane) > 0 {
+            // They would be early for the next instance too.
+            turn.steer(lane, Share::NONE);
+            turn.act(Action::Relay(!lane));
+            self.owed = Some(lane);
+        } else {
+            // The next instance gets their lane.
+            instance.leave_for_good(turn);
+        }
+        // The seal waits for a look that shows them gone, and the instance may not live long.
+        if self.retiring.is_some() && !self.sealed {
+            instance.glance_soon(turn);
         }
     }
 
     /// Turns new clients away, once those who send them have been told. The seal would keep zso
-    /// from relaying the clients that are held back for an instance, so it waits for that too.
+    /// from probing an instance whose clients are held back, so it waits for that too.
     pub(super) fn seal(&mut self, sight: &Sight, turn: &mut Turn<'_>) {
         let is_unattended = |lane| self.instances[lane].is_none() && sight.waiting(lane) > 0;
         let will_serve = self.will_serve(turn.now)
             && (self.all().next().is_some() || self.want().is_some() || self.cleaning > 0);
-        let will_relay = turn.rules.holds_clients_back()
+        let will_probe = turn.rules.holds_clients_back()
             && will_serve
             && Lane::BOTH.into_iter().any(is_unattended);
         if self.retiring.is_some()
             && !self.sealed
-            && !will_relay
+            && !will_probe
             && !self.all().any(|instance| instance.owes_notice(turn.rules))
         {
             self.sealed = true;
@@ -137,9 +162,8 @@ impl Facts {
     /// Lets the lane's instance go, if it is doomed and has had its turn.
     fn release(&mut self, lane: Lane, sight: &Sight, turn: &mut Turn<'_>) {
         turn.closed = self.closed(turn.rules);
-        let held_back = turn.rules.holds_clients_back()
-            && self.instances[!lane].is_none()
-            && sight.waiting(!lane) > 0;
+        let alone = self.is_alone();
+        let held_back = turn.rules.holds_clients_back() && alone && sight.waiting(!lane) > 0;
         let Some(instance) = &mut self.instances[lane] else {
             return;
         };
@@ -149,7 +173,7 @@ impl Facts {
                 .doom
                 .is_some_and(|doom| doom.manner == Manner::Patient))
         {
-            instance.leave(turn);
+            instance.leave(alone, turn);
         }
     }
 

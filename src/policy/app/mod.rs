@@ -1,7 +1,7 @@
 //! One app: what is wanted of it, which lane its new clients reach, and its instances.
 //!
 //! This file takes in events and tells the state. After each look, `follow` moves the
-//! instances on, `handover` moves clients from one to the other, and `provide` sees to it that
+//! instances on, `handover` brings new clients and the right instance together, and `provide` sees to it that
 //! every client that waits has an instance that will take it, or gets the fallback.
 
 mod follow;
@@ -56,8 +56,8 @@ struct Facts {
     /// The `stopped` hooks that are running.
     cleaning: u8,
     room: Option<Room>,
-    /// The lane that gets the next instance while clients wait there: they have been passed over
-    /// or relayed to the end of a queue, and would starve if that were repeated.
+    /// The lane that gets the next instance while clients wait there: they have been passed
+    /// over, and would starve if that were repeated.
     owed: Option<Lane>,
     waking: Option<Box<Waking>>,
     /// An app has at most one instance on each lane.
@@ -105,6 +105,9 @@ impl App {
         };
         let look = facts.apply(event, &mut turn);
         facts.adjust_gates(&mut turn);
+        if facts.is_moving() {
+            return turn.actions;
+        }
         let alone = facts.is_alone();
         let is_due =
             |instance: &Instance| instance.census_at(alone, rules).is_some_and(|at| at <= now);
@@ -126,6 +129,9 @@ impl App {
     /// When the app needs [`Event::Nudge`]. One that is asleep and not kept awake never does.
     pub fn deadline(&self, now: Instant, rules: &Settings) -> Option<Instant> {
         let (facts, alone) = (&self.facts, self.facts.is_alone());
+        if facts.is_moving() {
+            return None;
+        }
         let instances = facts
             .all()
             .filter_map(|instance| instance.deadline(alone, rules))
@@ -159,6 +165,7 @@ impl App {
         Presence {
             awake: facts.all().next().is_some() || facts.cleaning > 0,
             staying: staying().any(|instance| !instance.is_asked_to_yield()),
+            ends_turn: facts.all().any(Instance::ends_turn),
             starting_since: starting.map(|instance| instance.began),
             last_active: settled
                 .filter(|instance| !rules.keep_awake && !instance.is_busy())
@@ -259,6 +266,11 @@ impl Facts {
         self.all().count() < 2
     }
 
+    /// Meanwhile it is not known which lane the instance has, so nothing is decided.
+    fn is_moving(&self) -> bool {
+        self.all().any(Instance::is_moving)
+    }
+
     fn want(&self) -> Option<Want> {
         self.waking.as_ref()?.want
     }
@@ -283,7 +295,20 @@ impl Facts {
                 (self.retiring, self.summoned) = (self.retiring.max(Some(haste)), false);
                 self.condemn(Doom::retiring(haste), turn);
             }
+            Event::WindDown(haste) => self.sleep(Doom::retiring(haste).gently(), turn),
+            Event::Moved(has_moved) => {
+                let instance = self
+                    .instances
+                    .0
+                    .iter_mut()
+                    .find_map(|it| it.take_if(|it| it.is_moving()));
+                if let Some(mut instance) = instance {
+                    let lane = instance.end_move(has_moved);
+                    self.instances[lane] = Some(instance);
+                }
+            }
             Event::Nudge => {}
+            Event::Seen(_) if self.is_moving() => {}
             Event::On(lane, news) => {
                 let Some(instance) = &mut self.instances[lane] else {
                     return false;
@@ -314,21 +339,15 @@ impl Facts {
     }
 
     fn obey(&mut self, order: Order, turn: &mut Turn<'_>) {
+        let doom = |now, manner| Doom::requested(if now { Manner::Now } else { manner });
         match order {
             Order::Start => self.wish = Wish::Serve,
             Order::Stop { now } => {
                 (self.wish, self.summoned) = (Wish::Refuse, false);
-                self.condemn(
-                    Doom::requested(if now { Manner::Now } else { Manner::Firm }),
-                    turn,
-                );
+                self.condemn(doom(now, Manner::Firm), turn);
             }
-            Order::Sleep | Order::Wake | Order::Restart
-                if self.wish == Wish::Refuse || self.retiring.is_some() => {}
-            Order::Sleep => {
-                (self.wish, self.summoned) = (Wish::Sleep, false);
-                self.condemn(Doom::requested(Manner::Firm), turn);
-            }
+            Order::Sleep { now } => self.sleep(doom(now, Manner::Firm).gently(), turn),
+            Order::Wake | Order::Restart { .. } if !self.is_serving() => {}
             Order::Wake => {
                 self.summoned = true;
                 self.breaker.end_cooldown(turn.now);
@@ -339,17 +358,24 @@ impl Facts {
                         .doom
                         .is_some_and(|doom| doom.manner == Manner::IfIdle)
                     {
-                        instance.condemn(Doom::requested(Manner::Hurried), turn);
+                        instance.condemn(Doom::requested(Manner::Hurried).gently(), turn);
                     }
                 }
             }
-            Order::Restart => {
+            Order::Restart { now } => {
                 self.summoned |=
                     self.all().next().is_some() || self.breaker.state() == BreakerState::Open;
                 self.breaker = Breaker::default();
-                self.condemn(Doom::requested(Manner::Hurried), turn);
+                self.condemn(doom(now, Manner::Hurried).gently(), turn);
             }
         }
+    }
+
+    fn sleep(&mut self, doom: Doom, turn: &mut Turn<'_>) {
+        if self.is_serving() {
+            (self.wish, self.summoned) = (Wish::Sleep, false);
+        }
+        self.condemn(doom, turn);
     }
 
     fn submit(&mut self, verdict: Verdict, turn: &mut Turn<'_>) {
@@ -360,13 +386,14 @@ impl Facts {
                 .all_mut()
                 .for_each(|instance| instance.ask_to_yield(turn)),
             Verdict::EndTurn => {
-                let doom = Doom {
-                    reason: StopReason::Pressure,
-                    manner: Manner::Patient,
-                };
+                let doom = Doom::new(StopReason::Pressure, Manner::Patient);
                 self.all_mut()
                     .for_each(|instance| instance.condemn_if_free(doom, turn));
             }
+            Verdict::KeepTurn => self
+                .all_mut()
+                .filter(|instance| instance.ends_turn())
+                .for_each(|instance| instance.pardon(turn)),
             Verdict::Evict => {
                 for lane in Lane::BOTH {
                     if let Some(instance) = self.instances[lane]

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Facts, Room, Wish, overlaps};
 use crate::config::Settings;
-use crate::policy::doom::{Doom, Manner};
+use crate::policy::doom::Doom;
 use crate::policy::fleet::Want;
 use crate::policy::instance::Instance;
 use crate::policy::{Action, Haste, Turn};
@@ -12,13 +12,6 @@ use crate::protocol::{BreakerState, Lane, Share, Sight, StopReason};
 
 /// The least time between two starts that only `keepAwake` asks for.
 const REST: Duration = Duration::from_secs(1);
-
-/// Whether the lane's clients can be relayed without loss of the sender, or have to be anyway.
-fn can_relay(lane: Lane, sight: &Sight, rules: &Settings) -> bool {
-    let needs_zso = rules.holds_clients_back() || rules.handoff.zso_accepts();
-    let mut queues = sight.lane(lane).filter(|queue| queue.waiting > 0);
-    !queues.any(|queue| queue.datagrams || queue.personal && !needs_zso)
-}
 
 impl Facts {
     /// `had_instance` is whether the app had one before this look.
@@ -55,9 +48,6 @@ impl Facts {
             return self.set_want(None);
         }
         self.watch_breaker(sight, turn);
-        if staying == Some(front) && !unattended.is_empty() {
-            self.pass_stragglers(front, sight, turn);
-        }
 
         let urgent = !unattended.is_empty() || self.summoned;
         let wanted = urgent
@@ -116,14 +106,7 @@ impl Facts {
         turn.steer(steer_to, Share::NONE);
         let other = !steer_to;
         if self.instances[other].is_none() && sight.waiting(other) > 0 {
-            // Behind those who are owed an instance, the later ones join the same queue.
-            let follows = other == front
-                && !turn.rules.handoff.zso_accepts()
-                && can_relay(other, sight, turn.rules);
             self.owed = Some(other);
-            if (follows || turn.rules.holds_clients_back()) && !self.sealed {
-                self.relay(other, turn);
-            }
         }
         self.breaker.attempt(now);
         let instance = self.instances[lane].insert(Box::new(Instance::start(lane, sight, turn)));
@@ -135,8 +118,8 @@ impl Facts {
         self.set_want(None);
     }
 
-    fn is_out_of_service(&self) -> bool {
-        self.wish == Wish::Refuse || self.retiring > Some(Haste::Drain)
+    pub(super) fn is_out_of_service(&self) -> bool {
+        self.wish == Wish::Refuse || self.retiring >= Some(Haste::Now)
     }
 
     /// Whether a client that waits will get an instance.
@@ -151,37 +134,6 @@ impl Facts {
         self.waking.take_if(|waking| {
             waking.want.is_none() && waking.rest_until.is_none() && waking.leftovers.is_empty()
         });
-    }
-
-    /// Clients are on the back lane if their handshake was in flight when zso steered, if
-    /// their instance crashed, or if they were held back until the instance was ready.
-    fn pass_stragglers(&mut self, front: Lane, sight: &Sight, turn: &mut Turn<'_>) {
-        let Some(instance) = self.instances[front]
-            .as_mut()
-            .filter(|instance| instance.is_ready())
-        else {
-            return;
-        };
-        instance.touch(turn);
-        if !can_relay(!front, sight, turn.rules) {
-            // The next instance gets that lane.
-            instance.condemn(Doom::requested(Manner::Patient), turn);
-            instance.leave(turn);
-        } else {
-            // The seal waits for a look that shows them gone, and the instance may not live long.
-            if self.retiring.is_some() && !self.sealed {
-                instance.glance_soon(turn);
-            }
-            self.relay(!front, turn);
-        }
-    }
-
-    fn relay(&mut self, from: Lane, turn: &mut Turn<'_>) {
-        // Where zso accepts, it takes them from where they are.
-        if !turn.rules.handoff.zso_accepts() {
-            self.owed = Some(!from);
-        }
-        turn.act(Action::Relay(from));
     }
 
     /// Where zso accepts, an instance can outlive the breaker's opening, and must get no client.

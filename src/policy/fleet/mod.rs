@@ -25,6 +25,8 @@ pub struct Presence {
     pub awake: bool,
     /// It has an instance that is not on its way out.
     pub(super) staying: bool,
+    /// It is giving up its turn under `exclusive`, and could still keep it.
+    pub(super) ends_turn: bool,
     pub(super) starting_since: Option<Instant>,
     /// When it last had a client, if it could be stopped for being idle.
     pub(super) last_active: Option<Instant>,
@@ -53,6 +55,8 @@ pub enum Verdict {
     Yield,
     /// Finish the clients that you have, and stop.
     EndTurn,
+    /// Nobody waits for your turn to end any more.
+    KeepTurn,
     Evict,
     FreshLease,
 }
@@ -88,6 +92,7 @@ pub enum Ruling {
         app: usize,
         to: usize,
     },
+    KeepTurn(usize),
     Evict(usize),
     FreshLease(usize),
     /// So many of the watched apps have missed their renewal that none is evicted.

@@ -50,6 +50,14 @@ impl Fleet {
             .iter()
             .filter_map(|(&app, member)| Some((app, member.presence.want?, member.rules.priority)));
         let mut wants: Vec<_> = wants.collect();
+        for (&app, holder) in self.members.iter().filter(|(_, it)| it.presence.ends_turn) {
+            let awaits_it = |&(other, want, _): &(usize, Want, Priority)| {
+                want.urgent && self.members[&other].rules.exclusive == holder.rules.exclusive
+            };
+            if !wants.iter().any(awaits_it) {
+                rulings.push(Ruling::KeepTurn(app));
+            }
+        }
         if wants.is_empty() && self.shortage.is_none() && self.limits.max_running.is_none() {
             return None;
         }
@@ -116,7 +124,9 @@ impl Fleet {
             // Whether the obstacle is going away by itself.
             let (obstacle, passing) = if let Some(holder) = holder {
                 let member = &self.members[&holder];
-                let passing = !member.presence.staying || member.presence.starting_since.is_some();
+                // A turn lasts for as long as its connections do.
+                let passing = !member.presence.staying && !member.presence.ends_turn
+                    || member.presence.starting_since.is_some();
                 if want.urgent && member.may_be_asked(now) {
                     self.ask(
                         holder,

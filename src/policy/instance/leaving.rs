@@ -11,8 +11,9 @@ use crate::config::{Hook, Settings};
 use crate::policy::doom::{Doom, Manner};
 use crate::policy::drain::{Drain, Progress};
 use crate::policy::idle::Idle;
+use crate::policy::watch::Clients;
 use crate::policy::{Action, Failure, Notice, Turn, after};
-use crate::protocol::{Connection, Share, StopReason};
+use crate::protocol::{Connection, Share, Sight, StopReason};
 
 const SUSPEND_TIMEOUT: Duration = Duration::from_secs(1);
 const FIRST_REMINDER: Duration = Duration::from_millis(500);
@@ -23,6 +24,9 @@ impl Instance {
     pub fn condemn(&mut self, doom: Doom, turn: &mut Turn<'_>) {
         self.thaw(turn);
         self.doom = Some(self.doom.map_or(doom, |earlier| earlier.merge(doom)));
+        if let Some(drain) = &mut self.drain {
+            drain.look_now(turn.now);
+        }
     }
 
     /// Calls the doom off, and puts the instance back to work.
@@ -31,7 +35,7 @@ impl Instance {
             turn.steer(self.lane, Share::NONE);
             self.phase = Phase::Running;
         }
-        self.doom = None;
+        (self.doom, self.drain) = (None, None);
         // One that is pending is taken back when it has been made.
         if self.announcement == Announcement::Made {
             self.announced(turn);
@@ -63,9 +67,13 @@ impl Instance {
         }
     }
 
-    /// Takes the next step towards the drain of a doomed instance.
-    pub fn leave(&mut self, turn: &mut Turn<'_>) {
-        let Some(doom) = self.doom.filter(|_| !self.is_leaving()) else {
+    /// Takes the next step towards the drain of a doomed instance. `alone` is whether the app
+    /// has no other instance, so that new clients would wait.
+    pub fn leave(&mut self, alone: bool, turn: &mut Turn<'_>) {
+        let Some(doom) = self
+            .doom
+            .filter(|_| !self.is_leaving() && !self.is_moving())
+        else {
             return;
         };
         if doom.manner == Manner::IfIdle && matches!(self.idle, Idle::Active(_)) {
@@ -79,8 +87,15 @@ impl Instance {
             }
             return;
         }
+        let serves = alone && self.can_accept() && !self.is_aside;
+        let drain = self.drain.get_or_insert_with(|| Drain::new(turn.now));
+        if serves && drain.can_wait(doom, turn) && !drain.is_calm() {
+            return;
+        }
+        drain.begin_attempt(turn.now);
+        self.stay();
         turn.steer_away_from(self.lane);
-        self.phase = Phase::Draining(Drain::new(turn.now, doom.manner));
+        self.phase = Phase::Draining;
         if doom.manner == Manner::IfIdle {
             self.suspend(turn);
         } else {
@@ -88,26 +103,38 @@ impl Instance {
         }
     }
 
-    /// Somebody is waiting for it to be gone.
-    pub fn hurry(&mut self, now: Instant) {
-        if let Phase::Draining(drain) = &mut self.phase {
-            drain.hurry(now);
+    /// Makes its drain one that nothing calls off.
+    pub fn leave_for_good(&mut self, turn: &mut Turn<'_>) {
+        let doom = self.doom.filter(|doom| doom.manner != Manner::IfIdle);
+        let doom = doom.unwrap_or(Doom::requested(Manner::Patient));
+        self.doom = Some(Doom {
+            can_wait: false,
+            ..doom
+        });
+        self.leave(true, turn);
+    }
+
+    pub(super) fn clients_with(&self, waiting: u32) -> Clients {
+        Clients {
+            arrived: self.clients(),
+            waiting,
         }
     }
 
     fn progress(&mut self, connections: &[Connection], waiting: u32, turn: &Turn<'_>) -> Progress {
         let occupied = turn.now < self.occupied_until;
-        let abandoned = self.abandoned_at.is_some_and(|at| turn.now >= at);
-        let owes = (occupied || !abandoned).then_some(occupied || waiting > 0);
-        let manner = self.manner();
-        match &mut self.phase {
-            Phase::Draining(drain) | Phase::Suspending { drain, .. } => {
-                drain.see(connections, owes, manner, turn)
-            }
-            Phase::Starting | Phase::Running | Phase::Frozen | Phase::Stopping { .. } => {
-                Progress::Waiting
-            }
+        let accepts = !self.is_aside && self.abandoned_at.is_none_or(|at| turn.now < at);
+        let owes = (occupied || accepts).then_some(occupied || waiting > 0);
+        let clients = self.clients_with(waiting);
+        match (&mut self.drain, self.doom) {
+            (Some(drain), Some(doom)) => drain.see_leaving(connections, clients, owes, doom, turn),
+            (None, _) | (_, None) => Progress::Waiting,
         }
+    }
+
+    fn is_overdue(&self, turn: &Turn<'_>) -> bool {
+        let drain = self.drain.as_ref().zip(self.doom);
+        drain.is_some_and(|(drain, doom)| drain.is_overdue(doom, turn))
     }
 
     /// Whether its own work could still keep it.
@@ -115,8 +142,10 @@ impl Instance {
         self.is_ready() && self.doom.is_some_and(Doom::is_automatic)
     }
 
-    pub(super) fn defer_drain(&self, deadline: Option<Instant>) -> Option<Instant> {
-        if self.heeds_busy() {
+    /// When its drain needs a look at the connections.
+    pub(super) fn drain_at(&self) -> Option<Instant> {
+        let deadline = self.drain.as_ref().map(Drain::deadline);
+        if self.doom.is_none() || self.is_leaving() && self.heeds_busy() {
             self.busy.defer(deadline)
         } else {
             deadline
@@ -126,52 +155,76 @@ impl Instance {
     pub(super) fn see_draining(
         &mut self,
         connections: &[Connection],
-        waiting: u32,
+        sight: &Sight,
         alone: bool,
+        last: bool,
         turn: &mut Turn<'_>,
     ) {
+        let (lane, waiting) = (self.lane, sight.waiting(self.lane));
         let progress = self.progress(connections, waiting, turn);
-        if progress == Progress::Waiting {
-            self.busy.outdate();
-        } else if !self.heeds_busy()
-            || self
-                .busy
-                .is_free(progress == Progress::Done, self.lane, turn)
-        {
+        let is_awaited = alone && sight.waiting(!lane) > 0;
+        let has_client = is_awaited || !matches!(progress, Progress::Handshaking | Progress::Done);
+        if self.manner() == Manner::IfIdle && has_client {
+            self.pardon(turn);
+            return self.touch(turn);
+        }
+        let is_overdue = self.is_overdue(turn);
+        // Each client that it took now would have a whole `drainTimeout` of its own.
+        if last && is_overdue && waiting > 0 && matches!(progress, Progress::Overdue(_)) {
+            turn.act(Action::Refuse {
+                lane,
+                address: None,
+            });
+        }
+        let can_return = alone && self.can_accept() && self.is_movable() && !self.is_aside;
+        let (Some(drain), Some(doom)) = (&mut self.drain, self.doom) else {
+            return;
+        };
+        match progress {
+            Progress::Done => return self.finish_drain(!is_overdue, alone, turn),
+            Progress::Stuck if can_return && drain.can_wait(doom, turn) => {
+                drain.call_off(turn.now);
+                self.phase = Phase::Running;
+            }
+            Progress::Overdue(connections) if is_awaited && doom.can_wait => {
+                if !std::mem::replace(&mut drain.is_reported, true) {
+                    turn.act(Action::Tell(lane, Notice::Overdue { connections }));
+                }
+            }
+            Progress::Waiting | Progress::Handshaking | Progress::Stuck | Progress::Overdue(_) => {}
+        }
+        self.busy.outdate();
+    }
+
+    /// `in_time` is whether all its clients have finished, any of whom may have begun a job.
+    fn finish_drain(&mut self, in_time: bool, alone: bool, turn: &mut Turn<'_>) {
+        if !self.heeds_busy() || self.busy.is_free(in_time, self.lane, turn) {
             self.suspend(turn);
         } else if self.busy.is_busy() && alone {
-            // One of its last clients has begun a job. New ones cannot wait for that.
+            // New clients cannot wait for the job.
             self.pardon(turn);
         }
     }
 
     /// A running app could accept between the last look and the signal; a suspended one cannot.
     fn suspend(&mut self, turn: &mut Turn<'_>) {
-        if let Phase::Draining(drain) = &mut self.phase {
-            drain.cursory = false;
-            self.phase = Phase::Suspending {
-                drain: drain.clone(),
-                since: turn.now,
-                still: false,
-            };
-            self.glance_at = turn.backoff(turn.now, SUSPEND_TIMEOUT);
-            turn.act(Action::Suspend(self.lane));
-        }
+        self.drain.iter_mut().for_each(Drain::end_cursory);
+        self.phase = Phase::Suspending {
+            since: turn.now,
+            still: false,
+        };
+        self.glance_at = turn.backoff(turn.now, SUSPEND_TIMEOUT);
+        turn.act(Action::Suspend(self.lane));
     }
 
     /// Takes in whether every process has stopped. One may be unable to, in a slow system call.
     pub(super) fn suspended(&mut self, all: bool, turn: &mut Turn<'_>) {
-        let manner = self.manner();
-        if let Phase::Suspending {
-            drain,
-            since,
-            still,
-        } = &mut self.phase
-        {
+        let is_overdue = self.is_overdue(turn);
+        if let Phase::Suspending { since, still } = &mut self.phase {
             let timed_out = turn.now >= *since + SUSPEND_TIMEOUT;
-            *still = all || timed_out && drain.is_overdue(manner, turn);
+            *still = all || timed_out && is_overdue;
             if !*still && timed_out {
-                self.resume(turn);
+                self.resume(Progress::Waiting, turn);
             }
         }
     }
@@ -183,28 +236,24 @@ impl Instance {
         last: bool,
         turn: &mut Turn<'_>,
     ) {
-        match self.progress(connections, waiting, turn) {
-            Progress::Waiting => return self.resume(turn),
-            Progress::Done => {}
-            Progress::Overdue(unfinished) => {
-                // The next instance would not take those of an address that this one ignores.
-                for (address, stall) in self.stalls.iter().enumerate().filter(|_| waiting > 0) {
-                    if last || self.is_ready() && !self.is_abandoned() && !stall.is_served() {
-                        turn.act(Action::Refuse {
-                            lane: self.lane,
-                            address: Some(address),
-                        });
-                    }
-                }
-                if unfinished > 0 {
-                    turn.act(Action::Tell(
-                        self.lane,
-                        Notice::Cut {
-                            connections: unfinished,
-                        },
-                    ));
-                }
+        let progress = self.progress(connections, waiting, turn);
+        if progress != Progress::Done {
+            return self.resume(progress, turn);
+        }
+        // The next instance would not take those of an address that this one ignores.
+        let gives_up = waiting > 0 && self.is_overdue(turn);
+        let has_had_time = self.is_ready() && !self.is_abandoned() && self.manner() < Manner::Now;
+        for (address, stall) in self.stalls.iter().enumerate().filter(|_| gives_up) {
+            if last || has_had_time && !stall.is_served() {
+                turn.act(Action::Refuse {
+                    lane: self.lane,
+                    address: Some(address),
+                });
             }
+        }
+        let drain = self.drain.as_ref().zip(self.doom);
+        if let Some(cut) = drain.and_then(|(drain, doom)| drain.cut(connections, doom, turn)) {
+            turn.act(Action::Tell(self.lane, Notice::Cut(cut)));
         }
         self.phase = Phase::Stopping {
             since: turn.now,
@@ -214,12 +263,10 @@ impl Instance {
         turn.act(Action::Signal(self.lane));
     }
 
-    fn resume(&mut self, turn: &mut Turn<'_>) {
-        let Phase::Suspending { drain, .. } = &self.phase else {
-            return;
-        };
-        self.phase = Phase::Draining(drain.clone());
-        if self.manner() == Manner::IfIdle {
+    fn resume(&mut self, progress: Progress, turn: &mut Turn<'_>) {
+        self.phase = Phase::Draining;
+        // A handshake that is never completed is no client.
+        if self.manner() == Manner::IfIdle && progress != Progress::Handshaking {
             self.pardon(turn);
             self.touch(turn);
         }
@@ -230,13 +277,8 @@ impl Instance {
     pub(super) fn stop_by_itself(&mut self, turn: &mut Turn<'_>) {
         self.says_stopping = true;
         if let Phase::Running = self.phase {
-            self.condemn(
-                Doom {
-                    reason: StopReason::Exited,
-                    manner: Manner::Firm,
-                },
-                turn,
-            );
+            self.condemn(Doom::new(StopReason::Exited, Manner::Firm), turn);
+            self.stay();
             turn.steer_away_from(self.lane);
             self.phase = Phase::Stopping {
                 since: turn.now,

@@ -1,15 +1,18 @@
 //! The life of one instance, from its start to the end of its last process.
 //!
 //! This file has its phases and what each piece of news does to them. `starting`, `running`
-//! and `leaving` say what a look does in each phase, and `trouble` finds its failures.
+//! and `leaving` say what a look does in each phase, `moving` takes it to the other lane, and
+//! `trouble` finds its failures.
 
 mod leaving;
+mod moving;
 mod running;
 mod starting;
 mod trouble;
 
 use std::time::{Duration, Instant};
 
+use self::moving::Mobility;
 use super::busy::Busy;
 use super::doom::{Doom, Manner};
 use super::drain::Drain;
@@ -31,10 +34,10 @@ enum Phase {
     Starting,
     Running,
     Frozen,
-    Draining(Drain),
+    /// New clients are steered away.
+    Draining,
     /// The drain has ended, and the processes are told to stand still for a last look.
     Suspending {
-        drain: Drain,
         since: Instant,
         still: bool,
     },
@@ -67,6 +70,11 @@ pub struct Instance {
     pub ready_at: Option<Instant>,
     /// Set in every phase from `Draining` on.
     pub doom: Option<Doom>,
+    /// Set from `Draining` on, and in `Running` while it waits for a calm moment.
+    drain: Option<Drain>,
+    mobility: Mobility,
+    /// It does not have its lane yet: see [`Action::StartAside`].
+    pub is_aside: bool,
     pub failure: Option<Failure>,
     /// The breaker has been told that it did well.
     pub credited: bool,
@@ -105,10 +113,15 @@ impl Instance {
     pub fn state(&self) -> AppState {
         match self.phase {
             Phase::Starting => AppState::Starting,
-            Phase::Running if self.announcement == Announcement::None => AppState::Running,
+            Phase::Running
+                if self.announcement == Announcement::None
+                    && (self.doom.is_none() || self.drain.is_none()) =>
+            {
+                AppState::Running
+            }
             Phase::Frozen => AppState::Frozen,
             Phase::Running
-            | Phase::Draining(_)
+            | Phase::Draining
             | Phase::Suspending { .. }
             | Phase::Stopping { .. } => AppState::Draining,
         }
@@ -122,14 +135,14 @@ impl Instance {
     pub fn is_leaving(&self) -> bool {
         match self.phase {
             Phase::Starting | Phase::Running | Phase::Frozen => false,
-            Phase::Draining(_) | Phase::Suspending { .. } | Phase::Stopping { .. } => true,
+            Phase::Draining | Phase::Suspending { .. } | Phase::Stopping { .. } => true,
         }
     }
 
     /// Whether it could take a client now.
     pub fn can_accept(&self) -> bool {
         match self.phase {
-            Phase::Running | Phase::Frozen | Phase::Draining(_) => {
+            Phase::Running | Phase::Frozen | Phase::Draining => {
                 self.is_ready() && self.abandoned_at.is_none()
             }
             Phase::Starting | Phase::Suspending { .. } | Phase::Stopping { .. } => false,
@@ -138,6 +151,11 @@ impl Instance {
 
     pub fn is_stopping(&self) -> bool {
         matches!(self.phase, Phase::Stopping { .. })
+    }
+
+    /// Whether it is giving up its turn under `exclusive`, and could still keep it.
+    pub fn ends_turn(&self) -> bool {
+        self.doom.is_some_and(Doom::ends_turn) && self.can_accept()
     }
 
     pub fn is_busy(&self) -> bool {
@@ -225,30 +243,30 @@ impl Instance {
         }
 
         // One that was told to leave as it started still has to serve its queue.
-        if matches!(self.phase, Phase::Draining(_)) && !self.is_ready() && waiting > 0 {
+        if matches!(self.phase, Phase::Draining) && !self.is_ready() && waiting > 0 {
             self.see_starting(turn);
         }
         match (&self.phase, connections) {
             (Phase::Starting, _) => self.see_starting(turn),
             (Phase::Running, connections) => self.see_running(connections, waiting, alone, turn),
             (Phase::Frozen, _) => self.see_frozen(turn),
-            (Phase::Draining(_), Some(connections)) => {
-                self.see_draining(connections, waiting, alone, turn)
+            (Phase::Draining, Some(connections)) => {
+                self.see_draining(connections, sight, alone, last, turn)
             }
             (Phase::Suspending { still: true, .. }, Some(connections)) => {
                 self.see_still(connections, waiting, last, turn)
             }
             (Phase::Suspending { still: false, .. }, _) => turn.act(Action::Suspend(lane)),
             (Phase::Stopping { .. }, _) => self.see_stopping(turn),
-            (Phase::Draining(_) | Phase::Suspending { still: true, .. }, None) => {}
+            (Phase::Draining | Phase::Suspending { still: true, .. }, None) => {}
         }
 
         self.glance_at = match self.phase {
             Phase::Starting => turn.backoff(self.began, GLANCE_STARTING),
-            Phase::Running | Phase::Draining(_) if waiting > 0 => {
+            Phase::Running | Phase::Draining if waiting > 0 => {
                 turn.backoff(self.began, GLANCE_BUSY)
             }
-            Phase::Running | Phase::Frozen | Phase::Draining(_) => {
+            Phase::Running | Phase::Frozen | Phase::Draining => {
                 turn.backoff(self.began, GLANCE_QUIET)
             }
             Phase::Suspending { since, .. } | Phase::Stopping { since, .. } => {
@@ -263,11 +281,13 @@ impl Instance {
         let trouble = self.trouble_at(rules);
         match &self.phase {
             Phase::Starting => trouble,
-            Phase::Running => earliest([trouble, self.busy.defer(self.rest_at(alone, rules))]),
-            Phase::Draining(drain) => earliest([
+            Phase::Running => earliest([
                 trouble,
-                self.defer_drain(drain.deadline(self.manner(), rules)),
+                self.busy.defer(self.rest_at(alone, rules)),
+                self.drain_at(),
+                self.move_at(),
             ]),
+            Phase::Draining => earliest([trouble, self.drain_at()]),
             Phase::Suspending { since, still, .. } => still.then_some(*since),
             Phase::Frozen | Phase::Stopping { .. } => None,
         }
@@ -287,7 +307,7 @@ impl Instance {
                 killed: false,
                 ..
             } => self.kill_at(since, rules),
-            Phase::Draining(_) | Phase::Suspending { .. } | Phase::Stopping { .. } => None,
+            Phase::Draining | Phase::Suspending { .. } | Phase::Stopping { .. } => None,
         };
         earliest([Some(self.glance_at), self.census_at(alone, rules), limit])
     }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::{GLANCE_BUSY, GLANCE_QUIET, Instance, Phase};
 use crate::config::Settings;
 use crate::policy::doom::{Doom, Manner};
+use crate::policy::drain::Drain;
 use crate::policy::idle::Idle;
 use crate::policy::lease::Lease;
-use crate::policy::recycle::Moment;
 use crate::policy::{Action, Depth, Turn, after, earliest};
 use crate::protocol::{Connection, Sight, StopReason};
 
@@ -73,16 +73,12 @@ impl Instance {
         } else {
             turn.now
         });
-        if let Some(moment) = self
-            .recycle
-            .count(clients, turn)
-            .filter(|_| self.doom.is_none())
-        {
-            self.recycle_now(moment, turn);
+        if self.recycle.count(clients, turn) && self.doom.is_none() {
+            self.drain = Some(Drain::for_recycle(turn.now, true));
+            self.recycle_now(turn);
             // The drain begins at once, and not after a look, or a fast app would overshoot.
-            let can_steer_away = turn.front() == self.lane && !turn.closed[!self.lane];
-            if self.doom.is_some() && !turn.rules.overlap && can_steer_away {
-                self.leave(turn);
+            if turn.front() == self.lane && !turn.closed[!self.lane] {
+                self.leave(true, turn);
             }
         }
     }
@@ -138,7 +134,24 @@ impl Instance {
         if idle_for.is_none() {
             self.touch(turn);
         }
-        if self.doom.is_some() || turn.front() != self.lane {
+        let is_settled = self.doom.is_none() && turn.front() == self.lane;
+        if is_settled {
+            self.recycle.see(connections, waiting, self.began, turn);
+            if self.recycle.is_due() && !rules.overlap {
+                (self.drain).get_or_insert_with(|| Drain::for_recycle(turn.now, false));
+            } else {
+                self.drain = None;
+            }
+        }
+        let (doom, clients) = (
+            self.doom.unwrap_or(self.recycle_doom(rules)),
+            self.clients_with(waiting),
+        );
+        let may_steer = self.drain.as_mut().is_none_or(|drain| {
+            drain.see_serving(connections, clients, doom, turn);
+            drain.is_calm() || !drain.can_wait(doom, turn)
+        });
+        if !is_settled {
             self.asked_to_yield = false;
             return;
         }
@@ -149,36 +162,17 @@ impl Instance {
                     .zip(idle_for)
                     .is_some_and(|(limit, idle)| idle >= limit)
         };
-        let moment = self.recycle.see(connections, waiting, self.began, turn);
         if self.is_too_big(rules) {
-            self.condemn_if_free(
-                Doom {
-                    reason: StopReason::MaxMemory,
-                    manner: Manner::Hurried,
-                },
-                turn,
-            );
-        } else if let Some(moment) = moment {
-            self.recycle_now(moment, turn);
+            self.condemn_if_free(Doom::new(StopReason::MaxMemory, Manner::Hurried), turn);
+        } else if self.recycle.is_due() && may_steer {
+            self.recycle_now(turn);
         } else if has_idled(idle_timeout(rules)) {
-            self.condemn_if_free(
-                Doom {
-                    reason: StopReason::Idle,
-                    manner: Manner::IfIdle,
-                },
-                turn,
-            );
+            self.condemn_if_free(Doom::new(StopReason::Idle, Manner::IfIdle), turn);
         } else if self.asked_to_yield && has_idled(Some(Duration::ZERO)) {
-            self.condemn_if_free(
-                Doom {
-                    reason: StopReason::Pressure,
-                    manner: Manner::IfIdle,
-                },
-                turn,
-            );
+            self.condemn_if_free(Doom::new(StopReason::Pressure, Manner::IfIdle), turn);
         } else if has_idled(rules.freeze_after) {
             // A quiet connection could speak, and no signal would tell.
-            if !connections.is_empty() {
+            if connections.iter().any(Connection::is_open) {
                 self.unfrozen_until = turn.now + GLANCE_QUIET;
             } else if self.busy.is_free(true, self.lane, turn) {
                 (self.phase, self.lease) = (Phase::Frozen, None);
@@ -198,32 +192,32 @@ impl Instance {
         }
     }
 
-    fn recycle_now(&mut self, moment: Moment, turn: &mut Turn<'_>) {
-        let reason = if self.recycle.has_served_enough(turn.rules) {
+    fn recycle_doom(&self, rules: &Settings) -> Doom {
+        let reason = if self.recycle.has_served_enough(rules) {
             StopReason::MaxRequests
         } else {
             StopReason::MaxAge
         };
-        let manner = match moment {
-            Moment::Calm => Manner::Calm,
-            Moment::Forced => Manner::Hurried,
-        };
-        if self.is_ready() && self.doom.is_none() {
-            self.condemn_if_free(Doom { reason, manner }, turn);
+        Doom::new(reason, Manner::Calm).gently()
+    }
+
+    fn recycle_now(&mut self, turn: &mut Turn<'_>) {
+        if self.is_ready() {
+            self.condemn_if_free(self.recycle_doom(turn.rules), turn);
         }
     }
 
     /// How much a look at its connections has to show.
     pub fn depth(&self, now: Instant, rules: &Settings) -> Depth {
         let has_aged = after(self.began, rules.max_age).is_some_and(|at| now >= at);
-        if matches!(&self.phase, Phase::Draining(drain) if drain.cursory) {
-            Depth::Turnover
-        } else if !matches!(self.phase, Phase::Running) || rules.quiet_timeout.is_some() {
-            Depth::AllConnections
-        } else if has_aged || self.recycle.deadline(rules).is_some() {
-            Depth::Turnover
-        } else {
-            Depth::AnyConnection
+        let is_watched = has_aged || self.recycle.deadline().is_some();
+        match (&self.phase, &self.drain) {
+            _ if self.move_at().is_some() => Depth::AllConnections,
+            (Phase::Running, _) if rules.quiet_timeout.is_some() => Depth::AllConnections,
+            (_, Some(drain)) if drain.is_cursory() => Depth::Turnover,
+            (Phase::Running, None) if is_watched => Depth::Turnover,
+            (Phase::Running, None) => Depth::AnyConnection,
+            (_, Some(_) | None) => Depth::AllConnections,
         }
     }
 
@@ -244,6 +238,6 @@ impl Instance {
             .map(|limit| self.idle.deadline(limit).max(self.unfrozen_until));
         let at_once = (self.asked_to_yield || self.is_too_big(rules)).then_some(self.began);
         let aged = after(self.began, rules.max_age).filter(|_| !self.recycle.is_due());
-        earliest([idle, freeze, at_once, aged, self.recycle.deadline(rules)])
+        earliest([idle, freeze, at_once, aged, self.recycle.deadline()])
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Announcement, GLANCE_STARTING, Instance, Phase};
+use super::{Announcement, GLANCE_STARTING, Instance, Mobility, Phase};
 use crate::config::{Hook, Settings};
 use crate::policy::idle::Idle;
 use crate::policy::{Action, Gate, Notice, Turn, after};
@@ -21,7 +21,11 @@ fn is_told(rules: &Settings) -> bool {
 
 impl Instance {
     pub fn start(lane: Lane, sight: &Sight, turn: &mut Turn<'_>) -> Instance {
-        turn.act(Action::Start(lane));
+        let is_aside = turn.rules.holds_clients_back() && sight.waiting(lane) > 0;
+        turn.act(match is_aside {
+            true => Action::StartAside(lane),
+            false => Action::Start(lane),
+        });
         if sight.waiting(lane) == 0 || is_told(turn.rules) {
             turn.act(Action::Probe(lane));
         }
@@ -31,6 +35,9 @@ impl Instance {
             began: turn.now,
             ready_at: None,
             doom: None,
+            drain: None,
+            mobility: Mobility::Settled,
+            is_aside,
             failure: None,
             credited: false,
             gate: Gate::Closed,

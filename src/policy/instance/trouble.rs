@@ -48,13 +48,7 @@ impl Instance {
             .doom
             .filter(|doom| self.is_leaving() && doom.manner != Manner::IfIdle)
             .map_or(reason, |doom| doom.reason);
-        self.condemn(
-            Doom {
-                reason,
-                manner: Manner::Firm,
-            },
-            turn,
-        );
+        self.condemn(Doom::new(reason, Manner::Firm), turn);
     }
 
     pub(super) fn cast_doubt(&mut self, failure: Option<Failure>, now: Instant) {

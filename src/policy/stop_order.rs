@@ -1,0 +1,85 @@
+//! The order in which apps stop when the supervisor does.
+//!
+//! An app that is finishing its requests may need any other. So an app's addresses stay open
+//! until no other has an instance from before the stop, and an app to which another is connected
+//! drains only after that one.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::{Event, Haste};
+
+/// For how long an app is kept for another when zso itself may be killed soon.
+const BRIEF_HOLD: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone)]
+pub struct StopOrder {
+    haste: Haste,
+    began: Instant,
+    /// The apps that have not been told to wind down, and those that have not been told to retire.
+    serving: BTreeSet<usize>,
+    open: BTreeSet<usize>,
+    finishing: BTreeSet<usize>,
+    /// The first app of each pair has a connection to the second.
+    calls: BTreeSet<(usize, usize)>,
+}
+
+impl StopOrder {
+    pub fn new(
+        apps: BTreeSet<usize>,
+        awake: BTreeSet<usize>,
+        calls: Vec<(usize, usize)>,
+        haste: Haste,
+        now: Instant,
+    ) -> StopOrder {
+        StopOrder {
+            haste,
+            began: now,
+            serving: apps.clone(),
+            open: apps,
+            finishing: awake,
+            calls: calls.into_iter().filter(|(from, to)| from != to).collect(),
+        }
+    }
+
+    /// `is_finishing` is whether an app still has an instance from before the stop.
+    pub fn advance(
+        &mut self,
+        is_finishing: impl Fn(usize) -> bool,
+        now: Instant,
+    ) -> Vec<(usize, Event)> {
+        self.finishing.retain(|&app| is_finishing(app));
+        let retiring = match self.finishing.len() {
+            0 => std::mem::take(&mut self.open),
+            1 => &self.finishing & &self.open,
+            _ => BTreeSet::new(),
+        };
+        for app in &retiring {
+            self.open.remove(app);
+            self.serving.remove(app);
+        }
+        let holds = self.haste != Haste::Brief || now < self.began + BRIEF_HOLD;
+        (self.calls).retain(|(from, to)| {
+            holds && [from, to].map(|it| self.finishing.contains(it)) == [true; 2]
+        });
+        let mut needed: BTreeSet<usize> = self.calls.iter().map(|&(_, to)| to).collect();
+        // Apps that are connected in a circle would wait for each other.
+        if needed.len() == self.finishing.len() {
+            needed.clear();
+        }
+        let winding_down = &self.serving - &needed;
+        self.serving.retain(|app| needed.contains(app));
+        let retire = retiring
+            .into_iter()
+            .map(|app| (app, Event::Retire(self.haste)));
+        let wind_down = winding_down
+            .into_iter()
+            .map(|app| (app, Event::WindDown(self.haste)));
+        retire.chain(wind_down).collect()
+    }
+
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        let matters = self.haste == Haste::Brief && !self.calls.is_empty();
+        Some(self.began + BRIEF_HOLD).filter(|&at| matters && at > now)
+    }
+}

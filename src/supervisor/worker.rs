@@ -1,0 +1,71 @@
+//! The one way off the loop, for work that may wait for a disk, the kernel or another process.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::{io, thread};
+
+use mio::Waker;
+
+type Task<T> = Box<dyn FnOnce() -> T + Send>;
+
+/// Its threads are started as tasks need them, and then last.
+pub struct Worker<T> {
+    tasks: Sender<Task<T>>,
+    queue: Arc<Mutex<Receiver<Task<T>>>>,
+    outbox: Sender<T>,
+    results: Receiver<T>,
+    waker: Arc<Waker>,
+    threads: usize,
+    most_threads: usize,
+    unfinished: usize,
+}
+
+impl<T: Send + 'static> Worker<T> {
+    /// `waker` is rung after each task.
+    pub fn new(most_threads: usize, waker: Arc<Waker>) -> Worker<T> {
+        let ((tasks, queue), (outbox, results)) = (mpsc::channel(), mpsc::channel());
+        Worker {
+            tasks,
+            queue: Arc::new(Mutex::new(queue)),
+            outbox,
+            results,
+            waker,
+            threads: 0,
+            most_threads,
+            unfinished: 0,
+        }
+    }
+
+    /// Fails if there is no thread and none can be started.
+    pub fn submit(&mut self, task: impl FnOnce() -> T + Send + 'static) -> io::Result<()> {
+        if self.threads <= self.unfinished && self.threads < self.most_threads {
+            match self.start_thread() {
+                Ok(()) => self.threads += 1,
+                Err(error) if self.threads == 0 => return Err(error),
+                Err(_) => {}
+            }
+        }
+        self.unfinished += 1;
+        self.tasks.send(Box::new(task)).expect("it has the queue");
+        Ok(())
+    }
+
+    fn start_thread(&self) -> io::Result<()> {
+        let (queue, outbox, waker) = (self.queue.clone(), self.outbox.clone(), self.waker.clone());
+        let next = move || queue.lock().ok()?.recv().ok();
+        let work = move || {
+            while let Some(task) = next() {
+                if outbox.send(task()).is_ok() {
+                    let _ = waker.wake();
+                }
+            }
+        };
+        thread::Builder::new().spawn(work).map(drop)
+    }
+
+    pub fn next_result(&mut self) -> Option<T> {
+        let result = self.results.try_recv().ok()?;
+        self.unfinished -= 1;
+        Some(result)
+    }
+}
