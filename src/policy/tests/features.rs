@@ -46,7 +46,7 @@ fn a_replacement_takes_a_share_that_grows_with_the_square_of_time() {
         },
         server(),
     );
-    world.feed(Event::Order(Order::Restart));
+    world.feed(Event::Order(Order::Restart { now: false }));
     let mut share_after = |span| {
         world.run(span);
         world
@@ -65,7 +65,7 @@ fn a_replacement_takes_a_share_that_grows_with_the_square_of_time() {
 fn a_replacement_that_fails_leaves_the_old_instance_serving() {
     let mut world = running(overlapping(), server());
     world.server.exits_at_boot = Some(false);
-    world.feed(Event::Order(Order::Restart));
+    world.feed(Event::Order(Order::Restart { now: false }));
     world.run(secs(60));
     let client = world.connect(request(Duration::ZERO));
     assert_eq!(
@@ -78,7 +78,7 @@ fn a_replacement_that_fails_leaves_the_old_instance_serving() {
 fn with_overlap_a_long_connection_gets_the_whole_drain_timeout() {
     let mut world = running(overlapping(), server());
     world.connect(keep_alive());
-    world.feed(Event::Order(Order::Restart));
+    world.feed(Event::Order(Order::Restart { now: false }));
     world.run(secs(29));
     assert!(world.app.instance(Lane::A).is_some());
     world.run(secs(2));
@@ -90,7 +90,7 @@ fn overlapped(server: Server) -> World {
     let mut world = running(overlapping(), super::server());
     world.connect(request(secs(10)));
     world.server = server;
-    world.feed(Event::Order(Order::Restart));
+    world.feed(Event::Order(Order::Restart { now: false }));
     world.run(secs(1));
     assert!(matches!(
         world.app.instance(Lane::A),
@@ -171,7 +171,7 @@ fn an_instance_whose_start_has_failed_is_not_probed_while_it_drains() {
         latency: secs(70),
         ..request(ms(1))
     });
-    world.feed(Event::Order(Order::Restart));
+    world.feed(Event::Order(Order::Restart { now: false }));
     while world.starts < 2 {
         world.run(ms(1));
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use self::site::{Outcome, Request, Server};
 use self::world::World;
-use super::{Event, Failure, Haste, Notice};
+use super::{Cut, Event, Failure, Haste, Notice};
 use crate::config::Settings;
 use crate::protocol::{AppState, BreakerState, Lane, Order, StopReason};
 
@@ -155,42 +155,58 @@ fn a_keep_alive_connection_delays_a_recycle_but_no_client() {
 
 #[test]
 fn a_keep_alive_connection_holds_a_stop_only_until_it_is_quiet() {
-    let mut world = running(Settings::default(), server());
-    world.connect(keep_alive());
-    world.feed(Event::Retire(Haste::Drain));
-    world.run(ms(4900));
-    assert_eq!(world.state(), AppState::Draining);
-    world.run(ms(300));
-    assert_eq!(world.state(), AppState::Asleep);
+    for (haste, quiet) in [(Haste::Drain, secs(30)), (Haste::Brief, secs(5))] {
+        let mut world = running(Settings::default(), server());
+        world.connect(keep_alive());
+        world.run(secs(2));
+        world.feed(Event::Retire(haste));
+        world.run(quiet - ms(2100));
+        assert_eq!(world.state(), AppState::Draining);
+        world.run(ms(300));
+        assert_eq!(world.state(), AppState::Asleep);
+        let cut = Cut {
+            unfinished: 0,
+            silent: 1,
+        };
+        assert!(world.notices.contains(&Notice::Cut(cut)));
+    }
 }
 
 #[test]
 fn an_unanswered_connection_is_cut_only_at_the_drain_timeout() {
     let mut world = running(Settings::default(), server());
     let client = world.connect(request(secs(3600)));
-    world.feed(Event::Order(Order::Sleep));
+    world.feed(Event::Order(Order::Sleep { now: false }));
     world.run(ms(29_999));
     assert_eq!(world.outcome(client), None);
     world.run(ms(3));
     assert_eq!(world.outcome(client), Some(Outcome::Lost));
-    assert!(world.notices.contains(&Notice::Cut { connections: 1 }));
+    assert!(world.notices.contains(&Notice::Cut(Cut {
+        unfinished: 1,
+        silent: 0
+    })));
 }
 
 #[test]
-fn a_restart_finishes_what_is_in_flight_and_queues_the_rest() {
+fn a_restart_finishes_what_is_in_flight_and_serves_others_meanwhile() {
     let mut world = running(Settings::default(), server());
     let slow = world.connect(request(secs(2)));
-    world.feed(Event::Order(Order::Restart));
+    world.feed(Event::Order(Order::Restart { now: false }));
     let next = world.connect(request(ms(1)));
     world.run(secs(3));
-    assert_eq!((served(&world, slow).0, served(&world, next).0), (1, 2));
+    assert_eq!(
+        (served(&world, slow).0, served(&world, next)),
+        (1, (1, ms(1)))
+    );
+    assert_eq!(world.starts, 2);
 }
 
 #[test]
 fn a_stop_serves_both_queues_and_turns_new_clients_away() {
     let mut world = running(Settings::default(), server());
     let slow = world.connect(request(secs(2)));
-    world.feed(Event::Order(Order::Sleep));
+    world.feed(Event::Order(Order::Stop { now: false }));
+    world.feed(Event::Order(Order::Start));
     let queued = world.connect(request(ms(1)));
     world.feed(Event::Retire(Haste::Drain));
     let late = world.connect(request(ms(1)));
@@ -339,7 +355,7 @@ fn an_app_that_ignores_the_signal_is_killed_and_the_queue_goes_to_the_next() {
             ..server()
         },
     );
-    world.feed(Event::Order(Order::Sleep));
+    world.feed(Event::Order(Order::Sleep { now: false }));
     let client = world.connect(request(Duration::ZERO));
     world.run(secs(91));
     assert_eq!(served(&world, client), (2, secs(90) + ms(100)));
@@ -371,7 +387,7 @@ fn an_app_out_of_service_gives_the_fallback_until_it_is_put_back() {
 #[test]
 fn wake_starts_an_app_without_a_client_and_restart_leaves_one_asleep() {
     let mut world = World::new(Settings::default(), server());
-    world.feed(Event::Order(Order::Restart));
+    world.feed(Event::Order(Order::Restart { now: false }));
     assert_eq!(world.starts, 0);
     world.feed(Event::Order(Order::Wake));
     world.run(ms(200));

@@ -1,5 +1,6 @@
 //! A model of the supervisor, in which the policy of some apps runs in simulated time.
 
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,9 +9,9 @@ use fastrand::Rng;
 
 use super::audit::Audit;
 use super::site::{Request, Server, Site};
-use crate::config::{Limits, SelfPreservation, Settings};
-use crate::policy::{Action, Depth, Event, Fleet, Machine, Ruling, Verdict};
-use crate::protocol::{Connection, Sight};
+use crate::config::{Hook, Limits, SelfPreservation, Settings};
+use crate::policy::{Action, Depth, Event, Fleet, Machine, Notice, Ruling, Verdict};
+use crate::protocol::{Order, Sight, Stage};
 
 /// More turns than this at one instant is a policy that spins.
 const SPIN: usize = 10_000;
@@ -27,6 +28,19 @@ pub enum Sabotage {
     EndlessCooldown,
     AlwaysAwake,
     DeafToChecks,
+    /// A connection on which the server spoke last is taken to be finished.
+    TrustsAnswers,
+    /// A turn under `exclusive` ends as a stop does.
+    ImpatientTurn,
+    SilentCut,
+    RelayForMove,
+    RelayEveryone,
+    NeverAside,
+    RepeatedHook,
+    /// Every drain steers at once and for good.
+    NoCallingOff,
+    NoRecycling,
+    DeafToRestart,
 }
 
 /// When an app next needs attention. Most turns are looks that change nothing, and these spare
@@ -51,6 +65,8 @@ pub struct World {
     /// How often in 100 a client comes between a look and what is done about it.
     pub races: u32,
     pub sabotage: Option<Sabotage>,
+    /// If set, what happens is printed with the time since then.
+    pub traced_since: Option<Instant>,
 }
 
 /// Most tests have one app.
@@ -95,6 +111,7 @@ impl World {
             dice: Rng::with_seed(0),
             races: 0,
             sabotage: None,
+            traced_since: None,
         }
     }
 
@@ -103,12 +120,19 @@ impl World {
         self.audit.breach.take()
     }
 
+    pub fn trace(&self, app: usize, what: fmt::Arguments<'_>) {
+        if let Some(since) = self.traced_since {
+            println!("{:.3} app {app} {what}", (self.now - since).as_secs_f64());
+        }
+    }
+
     pub fn connect(&mut self, request: Request) -> usize {
         self.connect_to(0, request)
     }
 
     pub fn connect_to(&mut self, app: usize, request: Request) -> usize {
         let client = self.sites[app].connect(request, self.dice.u32(..1000), self.now);
+        self.trace(app, format_args!("client {client}: {request:?}"));
         self.run(Duration::ZERO);
         client
     }
@@ -127,9 +151,23 @@ impl World {
             Some(Sabotage::EndlessCooldown) => {
                 Arc::make_mut(&mut rules).breaker.cooldown = Duration::from_secs(1 << 30)
             }
+            Some(Sabotage::NoRecycling) => Arc::make_mut(&mut rules).max_requests = None,
             _ => {}
         }
         rules
+    }
+
+    /// The events that the policy is given for one.
+    fn as_heard(&self, event: Event) -> Vec<Event> {
+        let stop = [Order::Stop { now: false }, Order::Start].map(Event::Order);
+        match (self.sabotage, event) {
+            (Some(Sabotage::ImpatientTurn), Event::Verdict(Verdict::EndTurn))
+            | (Some(Sabotage::NoCallingOff), Event::Order(Order::Sleep { now: false })) => {
+                stop.into()
+            }
+            (Some(Sabotage::DeafToRestart), Event::Order(Order::Restart { .. })) => Vec::new(),
+            (_, event) => vec![event],
+        }
     }
 
     /// When the supervisor's loop would wake by itself.
@@ -159,7 +197,18 @@ impl World {
                 return;
             }
             let changes = self.alarms.iter().filter_map(|alarms| alarms.change);
-            self.jump_to(changes.chain(deadline).fold(end, Instant::min));
+            let next = changes.chain(deadline).fold(end, Instant::min);
+            self.audit
+                .judge_waits(&self.sites, &self.fleet, self.now..next);
+            self.jump_to(next);
+            if let Some(since) = self.traced_since.filter(|_| self.audit.breach.is_some()) {
+                println!(
+                    "{:.3} BREACH {:?}",
+                    (self.now - since).as_secs_f64(),
+                    self.audit.breach
+                );
+                self.traced_since = None;
+            }
         }
     }
 
@@ -185,8 +234,8 @@ impl World {
         let site = &mut self.sites[app];
         site.step(self.now);
         self.alarms[app].change = site.next_change(self.now);
-        for lane in site.losses.drain(..) {
-            self.audit.judge_loss(app, lane);
+        for incident in site.incidents.drain(..) {
+            self.audit.judge_incident(app, incident);
         }
     }
 
@@ -222,21 +271,22 @@ impl World {
             let news = self.sites[app].events.pop_front();
             let Some(event) = news.or_else(|| Some(Event::Seen(self.look(app, look.take()?))))
             else {
-                let policy = &self.sites[app].app;
-                self.alarms[app].timer = policy.deadline(now, &rules);
-                return self.fleet.update(app, policy.presence(&rules), &rules);
+                let site = &mut self.sites[app];
+                self.fleet.update(app, site.app.presence(&rules), &rules);
+                site.install_heir();
+                self.alarms[app].timer = site.app.deadline(now, &rules);
+                return;
             };
-            self.audit.hear(app, &event);
-            for action in self.sites[app].app.handle(event, now, &rules) {
-                match (action, self.sabotage) {
-                    (Action::Look(depth), _) => look = look.max(Some(depth)),
-                    (Action::Steer(..), Some(Sabotage::NoSteering))
-                    | (Action::Refuse { .. }, Some(Sabotage::NoFallback))
-                    | (Action::CheckHealth(_), Some(Sabotage::DeafToChecks)) => {}
-                    (Action::Suspend(lane), Some(Sabotage::NoSuspension)) => {
-                        self.act(app, Action::Signal(lane))
+            if !matches!(event, Event::Nudge | Event::Seen(_)) {
+                self.trace(app, format_args!("hears {event:?}"));
+            }
+            self.audit.hear(app, &self.sites[app], &event, now);
+            for event in self.as_heard(event) {
+                for action in self.sites[app].app.handle(event, now, &rules) {
+                    match action {
+                        Action::Look(depth) => look = look.max(Some(depth)),
+                        action => self.obey(app, action),
                     }
-                    (action, _) => self.act(app, action),
                 }
             }
             self.audit.note_drains(app, &self.sites[app], now);
@@ -245,17 +295,14 @@ impl World {
     }
 
     fn look(&mut self, app: usize, depth: Depth) -> Sight {
-        let mut sight = self.sites[app].look(depth != Depth::Queues, self.now);
+        let mut sight = self.sites[app].look(depth, self.dice.u32(..4) > 0, self.now);
         for held in sight.connections.iter_mut().flat_map(|held| &mut held.0) {
-            if self.sabotage == Some(Sabotage::BlindToConnections) {
-                held.clear();
-            } else if depth == Depth::AnyConnection && held.first().is_some_and(Connection::is_open)
-            {
-                held.truncate(1);
-            } else if depth == Depth::Turnover {
-                held.retain(Connection::is_open);
-                held.iter_mut()
-                    .for_each(|held| *held = Connection::unanswered(held.id));
+            match self.sabotage {
+                Some(Sabotage::BlindToConnections) => held.clear(),
+                Some(Sabotage::TrustsAnswers) => (held.iter_mut())
+                    .filter(|held| held.stage == Stage::Answered)
+                    .for_each(|held| held.silent += Duration::from_secs(3600)),
+                _ => {}
             }
         }
         if self.dice.u32(..100) < self.races {
@@ -269,13 +316,34 @@ impl World {
         sight
     }
 
-    fn act(&mut self, app: usize, action: Action) {
-        self.audit.judge(&self.sites, app, action, self.now);
-        let site = &mut self.sites[app];
-        site.act(action, self.now);
-        for lane in site.losses.drain(..) {
-            self.audit.judge_loss(app, lane);
+    fn obey(&mut self, app: usize, action: Action) {
+        self.sites[app].relays_everyone = self.sabotage == Some(Sabotage::RelayEveryone);
+        match (self.sabotage, action) {
+            (Some(Sabotage::NoSteering), Action::Steer(..))
+            | (Some(Sabotage::NoFallback), Action::Refuse { .. })
+            | (Some(Sabotage::DeafToChecks), Action::CheckHealth(_))
+            | (Some(Sabotage::SilentCut), Action::Tell(_, Notice::Cut(_))) => {}
+            (Some(Sabotage::NoSuspension), Action::Suspend(lane)) => {
+                self.act(app, Action::Signal(lane))
+            }
+            (Some(Sabotage::RelayForMove), Action::Move(lane)) => {
+                self.act(app, Action::Relay(!lane));
+                self.act(app, action);
+            }
+            (Some(Sabotage::NeverAside), Action::StartAside(lane)) => {
+                self.act(app, Action::Start(lane))
+            }
+            (Some(Sabotage::RepeatedHook), Action::Hook(_, Hook::Draining, _)) => {
+                (0..2).for_each(|_| self.act(app, action))
+            }
+            (_, action) => self.act(app, action),
         }
+    }
+
+    fn act(&mut self, app: usize, action: Action) {
+        self.trace(app, format_args!("does {action:?}"));
+        self.audit.judge(&self.sites, app, action, self.now);
+        self.sites[app].act(action, self.now);
         self.alarms[app].change = Some(self.now);
     }
 
@@ -288,6 +356,7 @@ impl World {
                 Ruling::Refuse(app, _) => (app, Verdict::Refuse),
                 Ruling::Yield { app, .. } => (app, Verdict::Yield),
                 Ruling::EndTurn { app, .. } => (app, Verdict::EndTurn),
+                Ruling::KeepTurn(app) => (app, Verdict::KeepTurn),
                 Ruling::Evict(app) => (app, Verdict::Evict),
                 Ruling::FreshLease(app) => (app, Verdict::FreshLease),
                 Ruling::Wait(..) | Ruling::Hold { .. } | Ruling::Release { .. } => continue,

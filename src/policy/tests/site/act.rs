@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{ADDRESSES, Outcome, Process, Server, Site};
 use crate::config::{Handoff, Hook};
-use crate::policy::{Action, Event, Gate, News};
+use crate::policy::{Action, Event, News};
 use crate::protocol::Lane;
 
 /// How long a hook or a check takes.
@@ -17,8 +17,14 @@ impl Site {
             Action::Steer(lane, share) => {
                 (self.front, self.share, self.reaches_over) = (lane, share, None)
             }
-            Action::Seal => self.sealed = true,
-            Action::Start(lane) => self.start(lane, now),
+            Action::Seal => (self.sealed, self.was_told_to_seal) = (!self.has_heir, true),
+            Action::Start(lane) => self.start(lane, false, now),
+            Action::StartAside(lane) => self.start(lane, true, now),
+            Action::Move(lane) => {
+                let time = self.processes[lane].as_ref().map(|it| it.server.moving);
+                self.move_ends = Some((now + time.unwrap_or_default(), lane));
+                self.moves += 1;
+            }
             Action::Refuse { lane, address } => {
                 for index in address.map_or(0..ADDRESSES, |index| index..index + 1) {
                     for client in self.sockets[index][lane].queue.drain(..).flatten() {
@@ -37,20 +43,26 @@ impl Site {
                     .flat_map(|lanes| lanes[lane].queue.drain(..))
                     .flatten()
                     .collect();
-                stragglers
-                    .into_iter()
-                    .for_each(|client| self.enqueue(!lane, client));
+                for index in stragglers {
+                    let client = &mut self.clients[index];
+                    if client.request.is_remote && !self.relays_everyone {
+                        client.outcome = Some(Outcome::Fallback(now - client.came));
+                    } else {
+                        client.is_relayed = true;
+                        self.enqueue(!lane, index);
+                    }
+                }
             }
             Action::Hook(lane, hook, _) => {
                 self.hooks.push(hook);
                 match hook {
                     Hook::Draining => self.answer(lane, now + JOB, News::Announced),
-                    Hook::Stopped => self.jobs.push((now + JOB, None, Event::Cleaned)),
+                    Hook::Stopped => self.jobs.push((now + JOB, None)),
                     Hook::Starting | Hook::Ready | Hook::Failing => {}
                 }
             }
             Action::Tell(_, notice) => self.notices.push(notice),
-            Action::Kill(lane) => self.put_down(lane, false, now),
+            Action::Kill(lane) => self.exit(lane, false),
             Action::Probe(lane)
             | Action::Admit(lane, _)
             | Action::Suspend(lane)
@@ -66,39 +78,23 @@ impl Site {
         self.jobs.extend(
             self.processes[lane]
                 .as_ref()
-                .map(|process| (at, Some(process.number), Event::On(lane, news))),
+                .map(|process| (at, Some((process.number, news)))),
         );
     }
 
-    fn start(&mut self, lane: Lane, now: Instant) {
+    fn start(&mut self, lane: Lane, is_aside: bool, now: Instant) {
         self.starts += 1;
         let server = if self.rules.handoff == Handoff::Connection {
             Server::default()
         } else {
             self.server
         };
-        self.processes[lane] = Some(Process {
-            number: self.starts,
-            server,
-            booted: now + server.boot,
-            suspended: false,
-            frozen: false,
-            dies: None,
-            gate: Gate::Closed,
-            busy_until: now,
-            accepted: 0,
-            held: Vec::new(),
-        });
-        let clients = self
-            .sockets
-            .iter()
-            .flat_map(|lanes| &lanes[lane].queue)
-            .flatten()
-            .count() as u32;
+        self.processes[lane] = Some(Process::new(self.starts, server, is_aside, now));
         self.events
             .retain(|event| !matches!(event, Event::On(_, News::Arrived { .. })));
-        self.events
-            .push_back(Event::On(lane, News::Arrived { clients }));
+        if !is_aside {
+            self.report_queue(lane);
+        }
         self.answer(
             lane,
             now + server.boot + JOB,
@@ -108,6 +104,24 @@ impl Site {
         );
     }
 
+    fn report_queue(&mut self, lane: Lane) {
+        let queues = self.sockets.iter().flat_map(|lanes| &lanes[lane].queue);
+        let clients = queues.flatten().count() as u32;
+        self.events
+            .push_back(Event::On(lane, News::Arrived { clients }));
+    }
+
+    pub(super) fn end_move(&mut self, lane: Lane) {
+        let process = self.processes[lane].take_if(|process| !process.server.is_immovable);
+        self.events.push_back(Event::Moved(process.is_some()));
+        if let Some(mut process) = process {
+            let was_aside = std::mem::take(&mut process.is_aside);
+            let to = if was_aside { lane } else { !lane };
+            self.processes[to] = Some(process);
+            self.report_queue(to);
+        }
+    }
+
     fn act_on_process(&mut self, action: Action, lane: Lane, now: Instant) {
         let Some(process) = &mut self.processes[lane] else {
             return;
@@ -115,7 +129,7 @@ impl Site {
         let server = process.server;
         match action {
             Action::Probe(_) if self.rules.ready.is_some() || self.rules.handoff.zso_accepts() => {
-                if now >= process.booted && !server.never_accepts {
+                if process.has_booted(now) && !server.never_accepts {
                     self.answer(lane, now, News::Ready);
                 }
             }
@@ -134,7 +148,7 @@ impl Site {
             Action::Freeze(_) => (process.suspended, process.frozen) = (true, true),
             Action::Resume(_) => (process.suspended, process.frozen) = (false, false),
             Action::Signal(_) => {
-                process.suspended = false;
+                (process.suspended, process.is_signalled) = (false, true);
                 process.dies = (!server.ignores_signal).then_some(now + server.dying);
             }
             Action::AskBusy(_) => {

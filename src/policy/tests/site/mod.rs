@@ -1,76 +1,34 @@
-//! A model of one app's sockets, clients and server: what they do by themselves, and what a
-//! look at them shows. `act` has what zso does to them.
+//! A model of one app's sockets, clients and server. This file has the kernel's part; `client`
+//! and `server` have what those do, `look` what zso sees of them, and `act` what it does to them.
 
 mod act;
+mod client;
+mod look;
+mod server;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::config::{Handoff, Hook, Settings};
-use crate::policy::{self, App, Event, Gate, News, Notice};
-use crate::protocol::{AppState, Connection, Lane, PerLane, Queue, Share, Sight, Stage};
+pub use self::client::{Client, FOREVER, Held, Outcome, Reply, Request};
+pub use self::server::{Process, Server};
+use crate::config::{Hook, Settings};
+use crate::policy::{App, Event, Gate, Haste, News, Notice};
+use crate::protocol::{AppState, Lane, PerLane, Share};
 
 /// The server listens on the first address and ignores the second.
 const ADDRESSES: usize = 2;
-const WENT_WELL: Event = Event::Served(policy::Outcome::Good(1));
 
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Server {
-    pub boot: Duration,
-    /// It exits when it has booted, with success or not. Under `connection`, no success means
-    /// that no client's process can be run.
-    pub exits_at_boot: Option<bool>,
-    pub never_accepts: bool,
-    pub ignores_signal: bool,
-    /// How long it goes on accepting after the signal, before it exits with what it holds.
-    pub dying: Duration,
-    /// It accepts this many and exits when it has served them.
-    pub quota: Option<usize>,
-    pub fails_checks: bool,
-    pub memory: u64,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Request {
-    pub address: usize,
-    /// How long its handshake takes.
-    pub latency: Duration,
-    pub work: Duration,
-    /// How long the client keeps the connection open after its answer.
-    pub keep_alive: Duration,
-    /// How long the server is busy with a job of its own after it has accepted.
-    pub job: Duration,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
-    /// By the instance with this number, after this long.
-    Served(usize, Duration),
-    Fallback(Duration),
-    TurnedAway,
-    Lost,
-}
-
-pub struct Client {
-    request: Request,
-    came: Instant,
-    pub outcome: Option<Outcome>,
-}
-
-pub struct Process {
-    number: usize,
-    pub server: Server,
-    booted: Instant,
-    suspended: bool,
-    frozen: bool,
-    /// When it acts on the signal.
-    dies: Option<Instant>,
-    gate: Gate,
-    busy_until: Instant,
-    accepted: usize,
-    /// Each client with the time of its answer.
-    held: Vec<(usize, Instant)>,
+/// Harm that has come to a client, for the audit to judge.
+#[derive(Debug, Clone, Copy)]
+pub enum Incident {
+    /// The lane's instance has accepted it after the stop signal, and died with its request.
+    /// Its handshake had taken this long.
+    Lost(Lane, Duration),
+    /// An instance has accepted it before it was ready.
+    Premature,
+    /// It is from another machine, and the app has seen zso's address.
+    Disguised,
 }
 
 #[derive(Default)]
@@ -86,45 +44,58 @@ pub struct Site {
     pub server: Server,
     /// Its sockets are Unix ones, and zso is not root.
     pub is_unix: bool,
+    /// A fault of the supervisor, which must not relay clients from other machines.
+    pub relays_everyone: bool,
     pub starts: usize,
     pub notices: Vec<Notice>,
     pub hooks: Vec<Hook>,
     pub clients: Vec<Client>,
     pub processes: PerLane<Option<Process>>,
-    /// The lanes whose process has died of zso's signal or KILL while it owed an answer.
-    pub losses: Vec<Lane>,
+    pub moves: usize,
+    pub incidents: Vec<Incident>,
     /// What the policy has yet to hear.
     pub events: VecDeque<Event>,
     front: Lane,
     share: Share,
     sealed: bool,
+    was_told_to_seal: bool,
+    /// A reload has given its sockets a next owner.
+    has_heir: bool,
+    /// When the move that is under way ends, and the lane that it was asked for.
+    move_ends: Option<(Instant, Lane)>,
     /// Where zso accepts: the lane whose instance gets the other's clients after its own.
     reaches_over: Option<Lane>,
     sockets: [PerLane<Socket>; ADDRESSES],
     handshakes: Vec<(Instant, Lane, usize)>,
-    /// The ends of hooks and checks, each for the instance with a number or for the app.
-    jobs: Vec<(Instant, Option<usize>, Event)>,
+    /// The ends of hooks and checks, each with its news for the instance of a number. `None` is
+    /// the `stopped` hook.
+    jobs: Vec<(Instant, Option<(usize, News)>)>,
 }
 
 impl Site {
     pub fn new(rules: Settings, server: Server) -> Site {
-        let (app, notices, hooks, clients, processes, losses, sockets, handshakes, jobs) =
+        let (app, notices, hooks, clients, processes, incidents, sockets, handshakes, jobs) =
             Default::default();
         Site {
             app,
             rules: Arc::new(rules),
             server,
             is_unix: false,
+            relays_everyone: false,
             starts: 0,
             notices,
             hooks,
             clients,
             processes,
-            losses,
+            moves: 0,
+            incidents,
             events: [Event::Nudge].into(),
             front: Lane::A,
             share: Share::NONE,
             sealed: false,
+            was_told_to_seal: false,
+            has_heir: false,
+            move_ends: None,
             reaches_over: None,
             sockets,
             handshakes,
@@ -134,6 +105,13 @@ impl Site {
 
     pub fn outcome(&self, client: usize) -> Option<Outcome> {
         self.clients[client].outcome
+    }
+
+    /// Whether it has neither been accepted nor sent away.
+    pub fn is_waiting(&self, client: usize) -> bool {
+        let processes = self.processes.0.iter().flatten();
+        let mut held = processes.flat_map(|process| &process.held);
+        self.outcome(client).is_none() && !held.any(|held| held.client == client)
     }
 
     pub fn state(&self) -> AppState {
@@ -163,20 +141,58 @@ impl Site {
         !self.sealed && self.share != none
     }
 
-    pub fn owes_answer(&self, lane: Lane, now: Instant) -> bool {
-        let mut held = self.processes[lane]
-            .iter()
-            .flat_map(|process| &process.held);
-        held.any(|&(_, answered)| now < answered)
+    pub fn is_moving(&self) -> bool {
+        self.move_ends.is_some()
+    }
+
+    /// The clients in a lane's queue at the address that the server listens on.
+    pub fn queued(&self, lane: Lane) -> impl Iterator<Item = usize> {
+        self.sockets[0][lane].queue.iter().flatten().copied()
+    }
+
+    pub fn ignores_clients(&self, lane: Lane) -> bool {
+        self.sockets[1][lane].queue.iter().any(Option::is_some)
+    }
+
+    /// Retires the app for a reload, after which another takes its sockets over.
+    pub fn bequeath(&mut self) {
+        self.has_heir = true;
+        self.events.push_back(Event::Retire(Haste::Gentle));
+    }
+
+    /// Retires it for good, even if a reload was under way.
+    pub fn retire(&mut self, haste: Haste) {
+        self.sealed |= std::mem::take(&mut self.has_heir) && self.was_told_to_seal;
+        self.events.push_back(Event::Retire(haste));
+    }
+
+    /// Gives the sockets to their next owner, if that is due.
+    pub fn install_heir(&mut self) {
+        if self.has_heir && self.app.has_retired() {
+            let old = std::mem::replace(&mut self.app, App::new(self.front));
+            self.app.inherit(&old);
+            (self.has_heir, self.was_told_to_seal) = (false, false);
+            self.events.push_back(Event::Nudge);
+        }
+    }
+
+    /// Every client that has been accepted closes its connection.
+    pub fn hang_up(&mut self, now: Instant) {
+        let processes = self.processes.0.iter_mut().flatten();
+        (processes.flat_map(|process| &mut process.held)).for_each(|held| held.closes = now);
     }
 
     /// `dice` is from 0 to 999.
-    pub fn connect(&mut self, request: Request, dice: u32, now: Instant) -> usize {
+    pub fn connect(&mut self, mut request: Request, dice: u32, now: Instant) -> usize {
+        if self.is_unix {
+            (request.latency, request.is_remote) = (Duration::ZERO, false);
+        }
         let client = self.clients.len();
-        let outcome = self.sealed.then_some(Outcome::TurnedAway);
+        let outcome = (self.sealed || request.is_syn_only).then_some(Outcome::TurnedAway);
         self.clients.push(Client {
             request,
             came: now,
+            is_relayed: false,
             outcome,
         });
         let lane = if dice < self.share.permille() {
@@ -184,9 +200,8 @@ impl Site {
         } else {
             self.front
         };
-        let latency = request.latency * u32::from(!self.is_unix);
         self.handshakes
-            .extend((!self.sealed).then_some((now + latency, lane, client)));
+            .extend((!self.sealed).then_some((now + request.latency, lane, client)));
         client
     }
 
@@ -209,195 +224,36 @@ impl Site {
 
     /// When something happens next without the policy's doing.
     pub fn next_change(&self, now: Instant) -> Option<Instant> {
-        let closes = |&(client, answered): &(usize, Instant)| {
-            [answered, answered + self.clients[client].request.keep_alive]
-        };
-        let of_process = |process: &Process| {
-            let times = process
-                .held
-                .iter()
-                .flat_map(closes)
-                .chain([process.booted])
-                .chain(process.dies);
-            times.filter(|&at| at > now).min()
-        };
-        let processes = self.processes.0.iter().flatten().filter_map(of_process);
-        processes
+        (self.processes.0.iter().flatten())
+            .filter_map(|process| process.next_change(now))
             .chain(self.handshakes.iter().map(|&(at, ..)| at))
-            .chain(self.jobs.iter().map(|&(at, ..)| at))
+            .chain(self.jobs.iter().map(|&(at, _)| at))
+            .chain(self.move_ends.map(|(at, _)| at))
             .min()
     }
 
     /// Lets the kernel and the processes do what is due.
     pub fn step(&mut self, now: Instant) {
-        for (_, lane, client) in self
-            .handshakes
-            .extract_if(.., |&mut (at, ..)| at <= now)
-            .collect::<Vec<_>>()
-        {
-            self.enqueue(lane, client);
+        let handshakes = self.handshakes.extract_if(.., |&mut (at, ..)| at <= now);
+        for (_, lane, client) in handshakes.collect::<Vec<_>>() {
+            if !self.clients[client].request.is_syn_only {
+                self.enqueue(lane, client);
+            }
         }
-        for (_, number, event) in self
-            .jobs
-            .extract_if(.., |&mut (at, ..)| at <= now)
-            .collect::<Vec<_>>()
-        {
-            let is_there = |number| {
-                self.processes
-                    .0
-                    .iter()
-                    .flatten()
-                    .any(|process| process.number == number)
-            };
-            self.events
-                .extend(number.is_none_or(is_there).then_some(event));
+        for (_, job) in self.jobs.extract_if(.., |&mut (at, _)| at <= now) {
+            let event = job.map_or(Some(Event::Cleaned), |(number, news)| {
+                let is_it = |&lane: &Lane| {
+                    (self.processes[lane].as_ref()).is_some_and(|it| it.number == number)
+                };
+                Some(Event::On(Lane::BOTH.into_iter().find(is_it)?, news))
+            });
+            self.events.extend(event);
+        }
+        if let Some((_, lane)) = self.move_ends.take_if(|(at, _)| *at <= now) {
+            self.end_move(lane);
         }
         Lane::BOTH
             .into_iter()
             .for_each(|lane| self.serve(lane, now));
-    }
-
-    fn serve(&mut self, lane: Lane, now: Instant) {
-        let Some(process) = self.processes[lane]
-            .as_mut()
-            .filter(|process| !process.suspended)
-        else {
-            return;
-        };
-        let (server, booted) = (process.server, now >= process.booted);
-        if let Some(clean) = server.exits_at_boot.filter(|_| booted) {
-            return self.exit(lane, clean);
-        }
-        let zso_accepts = self.rules.handoff.zso_accepts();
-        let forks = self.rules.handoff == Handoff::Connection;
-        self.reaches_over.take_if(|to| {
-            self.sockets
-                .iter()
-                .all(|lanes| lanes[!*to].queue.is_empty())
-        });
-        let lanes = [lane, !lane]
-            .into_iter()
-            .take(1 + usize::from(self.reaches_over == Some(lane)));
-        let addresses = if zso_accepts { ADDRESSES } else { 1 };
-        for (from, address) in
-            lanes.flat_map(|from| (0..addresses).map(move |address| (from, address)))
-        {
-            let socket = &mut self.sockets[address][from];
-            while booted
-                && !server.never_accepts
-                && server.quota != Some(process.accepted)
-                && (!zso_accepts || process.gate != Gate::Closed)
-                && let Some(entry) = socket.queue.pop_front()
-            {
-                socket.moved = true;
-                let Some(client) = entry else { continue };
-                if process.gate == Gate::One {
-                    process.gate = Gate::Closed;
-                }
-                let Client {
-                    request,
-                    came,
-                    outcome,
-                } = &mut self.clients[client];
-                if forks && self.server.exits_at_boot == Some(false) {
-                    *outcome = Some(Outcome::Fallback(now - *came));
-                    self.events
-                        .push_back(Event::Served(policy::Outcome::Crashed));
-                    continue;
-                }
-                process.accepted += 1;
-                process.busy_until = process.busy_until.max(now + request.job);
-                process.held.push((client, now + request.work));
-                self.events
-                    .extend((zso_accepts && !forks).then_some(WENT_WELL));
-            }
-        }
-        let had_any = !process.held.is_empty();
-        process.held.retain(|&(client, answered)| {
-            let client = &mut self.clients[client];
-            if now >= answered {
-                client
-                    .outcome
-                    .get_or_insert(Outcome::Served(process.number, now - client.came));
-            }
-            let is_open = now < answered + client.request.keep_alive;
-            if forks && !is_open {
-                self.events.push_back(WENT_WELL);
-            }
-            is_open
-        });
-        let is_spent = server.quota == Some(process.accepted) || had_any && forks;
-        if process.dies.is_some_and(|at| now >= at) {
-            self.put_down(lane, true, now);
-        } else if is_spent && process.held.is_empty() {
-            self.exit(lane, true);
-        }
-    }
-
-    /// An exit that zso has brought about.
-    fn put_down(&mut self, lane: Lane, clean: bool, now: Instant) {
-        self.losses
-            .extend(self.owes_answer(lane, now).then_some(lane));
-        self.exit(lane, clean);
-    }
-
-    pub fn exit(&mut self, lane: Lane, clean: bool) {
-        let Some(process) = self.processes[lane].take() else {
-            return;
-        };
-        self.reaches_over.take_if(|to| *to == lane);
-        for (client, _) in process.held {
-            self.clients[client].outcome.get_or_insert(Outcome::Lost);
-        }
-        self.events
-            .push_back(Event::On(lane, News::Exited { clean, gone: true }));
-    }
-
-    pub fn look(&mut self, with_connections: bool, now: Instant) -> Sight {
-        let queue = |socket: &mut Socket| Queue {
-            waiting: socket.queue.iter().flatten().count() as u32,
-            moved: std::mem::take(&mut socket.moved),
-            divisible: !self.is_unix,
-            personal: self.is_unix,
-            ..Queue::default()
-        };
-        let queues = self
-            .sockets
-            .iter_mut()
-            .map(|lanes| PerLane(lanes.0.each_mut().map(queue)))
-            .collect();
-        let open = |&(client, answered): &(usize, Instant)| {
-            let since_request = now - self.clients[client].came;
-            let stage = if now >= answered {
-                Stage::Answered { since_request }
-            } else {
-                Stage::Unanswered
-            };
-            Connection {
-                id: client as u64,
-                stage,
-                silent: now.saturating_duration_since(answered),
-            }
-        };
-        let half_open = |&(.., client): &(_, _, usize)| Connection {
-            stage: Stage::HalfOpen,
-            ..Connection::unanswered(client as u64)
-        };
-        let held = |process: &Option<Process>| {
-            process
-                .iter()
-                .flat_map(|process| {
-                    process
-                        .held
-                        .iter()
-                        .map(open)
-                        .chain(self.handshakes.iter().map(half_open))
-                })
-                .collect()
-        };
-        Sight {
-            queues,
-            connections: with_connections.then(|| PerLane(self.processes.0.each_ref().map(held))),
-        }
     }
 }

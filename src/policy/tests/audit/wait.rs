@@ -1,0 +1,67 @@
+//! A new client waits for the app's stop and start, and for at most a second more.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::record::Record;
+use crate::policy::tests::site::Site;
+use crate::protocol::{BreakerState, Lane, PerLane};
+
+const LONGEST_STALL: Duration = Duration::from_secs(1);
+
+/// For how long each queued client has waited for nothing but the policy.
+#[derive(Default)]
+pub struct Waits(BTreeMap<usize, Duration>);
+
+impl Waits {
+    /// Returns a client that will have waited too long when `span` has passed.
+    pub fn pass(
+        &mut self,
+        site: &Site,
+        records: &PerLane<Record>,
+        is_limited: bool,
+        span: &Range<Instant>,
+    ) -> Option<usize> {
+        let queued = Lane::BOTH.into_iter().flat_map(|lane| site.queued(lane));
+        let mut queued = queued.peekable();
+        if queued.peek().is_none() {
+            self.0.clear();
+            return None;
+        }
+        if is_apps_time(site, span.start) || is_exception(site, records, is_limited, span.start) {
+            return None;
+        }
+        queued.find(|&client| {
+            let stall = self.0.entry(client).or_default();
+            *stall += span.end - span.start;
+            *stall > LONGEST_STALL
+        })
+    }
+}
+
+/// Whether an instance is starting, stopping or being moved.
+fn is_apps_time(site: &Site, now: Instant) -> bool {
+    let mut processes = site.processes.0.iter().flatten();
+    site.is_moving() || processes.any(|process| process.is_signalled || !process.has_booted(now))
+}
+
+/// Every exception to the promise.
+fn is_exception(site: &Site, records: &PerLane<Record>, is_limited: bool, now: Instant) -> bool {
+    let of_instance = |lane: Lane| {
+        let record = &records[lane];
+        site.processes[lane].as_ref().is_some_and(|process| {
+            let server = process.server;
+            let is_failing = record.has_failed
+                || server.never_accepts
+                || server.quota.is_some()
+                || site.ignores_clients(lane);
+            // A stop, `maxMemory` or a turn. An eviction is a failure.
+            let is_for_good = record.is_urgent || record.ends_turn;
+            record.is_overdue(&site.rules, now) || is_for_good || record.is_immovable || is_failing
+        })
+    };
+    is_limited
+        || site.app.breaker() != BreakerState::Closed
+        || Lane::BOTH.into_iter().any(of_instance)
+}
