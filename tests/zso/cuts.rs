@@ -13,11 +13,12 @@ fn idle(web: &Address) -> Connection {
 #[test]
 fn what_is_open_at_the_signal_is_counted_in_the_log_the_metrics_and_the_output() {
     for order in ["restart web", "sleep web", "stop web", "reload"] {
+        let command = "test-server --inherit";
         let keys = "drainTimeout = 0.6\ndrainQuiet = 0.2";
-        let host = Host::serve("test-server", keys, "");
+        let host = Host::serve(command, keys, "");
         let Host { project, web, .. } = &host;
         let clients = [idle(web), idle(web), project.request_in_flight(web)];
-        host.configure("test-server v2", keys, "");
+        host.configure(command, &format!("{keys}\nhandoff = 'fds'"), "");
         let words = "cut 3 connections at the stop signal (1 unfinished, 2 silent)";
         project.zso(order).succeeds().complains(&[words]);
         clients.into_iter().for_each(Connection::assert_dropped);

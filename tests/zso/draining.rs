@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
-use crate::lanes::queue_on_the_other_lane;
+use crate::lanes::steer_with_a_request_queued;
 use crate::rig::{
     Address, Connection, Project, Running, declare, holds_for, processes, serve, wait_until,
 };
@@ -34,16 +34,16 @@ fn assert_waits_for_a_request_and_serves_meanwhile(order: impl Fn(&Project, &Add
     for (project, web) in on_each_transport(SERVER, "") {
         let request = project.request_in_flight(&web);
         let old = project.wait_for_event("start");
-        let mut command = order(&project, &web);
+        let command = order(&project, &web);
         project.wait_for_state("web", "draining");
         assert_serves_everyone(&project, &web, old);
-        assert!(command.is_running());
 
         project.open_gate();
         assert_eq!(request.reply().served().pid(), old);
         command.wait().succeeds();
+        // `zso reload` does not wait for the instance of a new command.
+        wait_until("the old instance to end", || !processes::is_alive(old));
         assert_ne!(web.get("/").pid(), old);
-        assert!(!processes::is_alive(old));
         assert_eq!(project.app("web").last_error, None);
     }
 }
@@ -158,21 +158,17 @@ fn under_term_an_idle_connection_is_given_up_after_5_s() {
     supervisor.wait().succeeds().says(&["cut 1 connection"]);
 }
 
-/// The long request is still queued when the drain begins, so that the drain looks able to end.
-/// Returns that request and the restart, once the old instance has served the other lane.
+/// Returns a long request and the restart, once the old instance has served the other lane.
 #[track_caller]
 fn call_off_a_drain(project: &Project, web: &Address, target: &str) -> (Connection, Running) {
-    let old = web.get("/").pid();
-    project.stall();
-    let long = web.send(target);
-    let mut restart = None;
-    let others = queue_on_the_other_lane(web, || restart = Some(project.spawn("zso restart web")));
+    let (long, others, restart) = steer_with_a_request_queued(project, web, target);
+    let old = project.wait_for_event("start");
     project.end_stall();
     for client in others {
         assert_eq!(client.reply_from_the_app_itself().pid(), old);
     }
     assert_serves_everyone(project, web, old);
-    (long, restart.unwrap())
+    (long, restart)
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::rig::{Address, Connection, wait_until};
+use crate::rig::{Address, Connection, Project, Running, wait_until};
 
 pub const ESTABLISHED: u64 = 1;
 pub const SYN_RECEIVED: u64 = 3;
@@ -52,4 +52,24 @@ pub fn queue_on_the_other_lane(web: &Address, steer: impl FnOnce()) -> Vec<Conne
     steer();
     wait_until("the path to lead to the other lane", || lane() != first);
     vec![web.send("/")]
+}
+
+/// Gives a restart its calm moment while a request for `target` is queued for the stalled server.
+/// Returns that request, clients as [`queue_on_the_other_lane`] does, and the restart.
+#[track_caller]
+pub fn steer_with_a_request_queued(
+    project: &Project,
+    web: &Address,
+    target: &str,
+) -> (Connection, Vec<Connection>, Running) {
+    let first = project.request_held(web, "/?wait=first");
+    let restart = project.spawn("zso restart web");
+    restart.wait_for_output("waiting for 1 open connection");
+    project.stall();
+    let queued = web.send(target);
+    let others = queue_on_the_other_lane(web, || {
+        project.open("first");
+        first.reply().served();
+    });
+    (queued, others, restart)
 }

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::lanes::queue_on_the_other_lane;
+use crate::lanes::{queue_on_the_other_lane, steer_with_a_request_queued};
 use crate::rig::{Address, Connection, Project, holds_for, processes, serve, wait_until};
 
 const REQUEST: &str = "GET / HTTP/1.0\r\n\r\n";
@@ -142,11 +142,8 @@ fn a_straggler_of_an_app_that_cannot_be_moved_gets_an_instance_of_its_own() {
 #[test]
 fn a_drain_that_cannot_be_called_off_loses_nobody() {
     let (project, web) = serve("test-server --seccomp --stallable", "");
-    let old = web.get("/").pid();
-    project.stall();
-    let request = web.send("/hold");
-    let mut restart = None;
-    let others = queue_on_the_other_lane(&web, || restart = Some(project.spawn("zso restart web")));
+    let (request, others, restart) = steer_with_a_request_queued(&project, &web, "/hold");
+    let old = project.wait_for_event("start");
     project.end_stall();
     project.wait_for_log("web", &[UNMOVABLE, "seccomp"]);
     project.open_gate();
@@ -154,5 +151,5 @@ fn a_drain_that_cannot_be_called_off_loses_nobody() {
     for client in others {
         client.reply_from_the_app_itself();
     }
-    restart.unwrap().wait().succeeds();
+    restart.wait().succeeds();
 }

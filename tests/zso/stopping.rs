@@ -40,10 +40,10 @@ fn stop_serves_the_queue_first() {
 
 #[test]
 fn stop_starts_another_instance_for_clients_queued_behind_a_drain() {
-    let (project, web) = serve("test-server", "");
+    let (project, web) = serve("test-server --on-signal graceful", "graceful = true");
     let first = project.request_in_flight(&web);
     let _sleep = project.spawn("zso sleep web");
-    project.wait_for_state("web", "draining");
+    project.wait_for_event("SIGTERM");
     let second = web.send("/");
     let stop = project.spawn("zso stop");
     wait_until("new clients to be refused", || web.refuses());
