@@ -4,9 +4,12 @@
 use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::RawFd;
+use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
+use nix::sys::stat::{fstat, minor};
 use nix::unistd::Pid;
+use procfs::FromRead;
 use procfs::process::{FDTarget, LimitValue, Process, Stat};
 
 pub fn stat(pid: Pid) -> Option<Stat> {
@@ -53,6 +56,41 @@ pub fn is_stopped(pid: Pid) -> bool {
         .flatten()
         .filter_map(|task| task.stat().ok());
     states.all(|stat| matches!(stat.state, 'T' | 't' | 'Z' | 'X'))
+}
+
+/// The threads that run the process's own code.
+pub fn live_threads(pid: Pid) -> impl Iterator<Item = Pid> {
+    let tasks = process(pid).and_then(|process| process.tasks().ok());
+    let tasks = tasks.into_iter().flatten().flatten();
+    tasks
+        .map(|task| Pid::from_raw(task.tid))
+        .filter(|&thread| is_live(thread))
+}
+
+/// Whether the thread has not begun to exit, and is not one of io_uring's workers.
+pub fn is_live(thread: Pid) -> bool {
+    const PF_EXITING: u32 = 0x4;
+    const PF_IO_WORKER: u32 = 0x10;
+    // Under the thread's id alone, the kernel would add up the times of all threads.
+    let path = format!("/proc/{thread}/task/{thread}/stat");
+    match Stat::from_file(&path) {
+        Ok(stat) => stat.flags & (PF_EXITING | PF_IO_WORKER) == 0,
+        // zso may only be short of descriptors.
+        Err(_) => Path::new(&path).exists(),
+    }
+}
+
+/// A number in the thread's `status`.
+pub fn status_number(thread: Pid, name: &str) -> Option<u32> {
+    let status = fs::read(format!("/proc/{thread}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
+    value.trim().parse().ok()
+}
+
+pub fn vdso_address(pid: Pid) -> Option<u64> {
+    const AT_SYSINFO_EHDR: u64 = 33;
+    process(pid)?.auxv().ok()?.get(&AT_SYSINFO_EHDR).copied()
 }
 
 /// The soft `RLIMIT_LOCKS`. Unlike `prlimit`, /proc tells it for any user's process.
@@ -156,19 +194,65 @@ pub fn descriptor_flags(pid: Pid, fd: RawFd) -> io::Result<i32> {
     i32::from_str_radix(field(&info, "flags:").unwrap_or_default(), 8).map_err(io::Error::other)
 }
 
-/// How the process's descriptor `fd` is registered with its descriptor `epoll`.
-pub fn registration(pid: Pid, epoll: RawFd, fd: RawFd) -> Option<libc::epoll_event> {
-    let (info, fd) = (fdinfo(pid, epoll).ok()?, fd.to_string());
-    let line = info.lines().find(|line| field(line, "tfd:") == Some(&fd))?;
-    let hex = |name| u64::from_str_radix(field(line, name)?, 16).ok();
-    Some(libc::epoll_event {
-        events: hex("events:")? as u32,
-        u64: hex("data:")?,
-    })
+/// An entry of an epoll.
+#[derive(Clone, Copy)]
+pub struct Registration {
+    /// The number under which the socket was added, which may since have been closed.
+    pub fd: RawFd,
+    pub inode: u64,
+    pub event: libc::epoll_event,
 }
 
+/// The sockets in the process's descriptor `epoll`.
+pub fn socket_registrations(pid: Pid, epoll: RawFd) -> Vec<Registration> {
+    let (info, device) = (fdinfo(pid, epoll).unwrap_or_default(), socket_device());
+    let parse = |line| {
+        let hex = |name| u64::from_str_radix(field(line, name)?, 16).ok();
+        // Other file systems use the same inode numbers.
+        hex("sdev:").filter(|&found| device.is_none_or(|device| device == found))?;
+        Some(Registration {
+            fd: field(line, "tfd:")?.parse().ok()?,
+            inode: hex("ino:")?,
+            event: libc::epoll_event {
+                events: hex("events:")? as u32,
+                u64: hex("data:")?,
+            },
+        })
+    };
+    info.lines().filter_map(parse).collect()
+}
+
+/// The device of all sockets, as the kernel writes it: its major number is 0.
+fn socket_device() -> Option<u64> {
+    let socket = UnixDatagram::unbound().ok()?;
+    Some(minor(fstat(&socket).ok()?.st_dev))
+}
+
+/// How the process's socket `fd` is registered with its descriptor `epoll`.
+pub fn registration(pid: Pid, epoll: RawFd, fd: RawFd) -> Option<libc::epoll_event> {
+    let mut entries = socket_registrations(pid, epoll).into_iter();
+    entries
+        .find(|entry| entry.fd == fd)
+        .map(|entry| entry.event)
+}
+
+/// Whether an operation of the io_uring waits for a file. /proc does not say for which.
+pub fn ring_is_polling(pid: Pid, ring: RawFd) -> bool {
+    fdinfo(pid, ring)
+        .is_ok_and(|info| field(&info, "PollList:").is_some_and(|first| first.starts_with("op=")))
+}
+
+/// Whether one of the sockets is among the io_uring's registered files.
+pub fn ring_has_socket(pid: Pid, ring: RawFd, inodes: &[u64]) -> bool {
+    let info = fdinfo(pid, ring).unwrap_or_default();
+    (inodes.iter()).any(|inode| info.contains(&format!("socket:[{inode}]")))
+}
+
+/// The word after `name`, with or without a space between.
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    text.split_whitespace()
-        .skip_while(|&word| word != name)
-        .nth(1)
+    let mut words = text.split_whitespace();
+    match words.find_map(|word| word.strip_prefix(name))? {
+        "" => words.next(),
+        value => Some(value),
+    }
 }

@@ -4,12 +4,16 @@ mod adopt;
 mod caller;
 mod dials;
 mod family;
+mod inject;
 mod inspect;
 mod launch;
 mod leftovers;
 pub mod machine;
 mod mover;
 mod notify;
+mod seize;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 pub use adopt::{Adopter, Finding, Offer};

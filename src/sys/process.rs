@@ -1,21 +1,28 @@
 //! Reaping children, and reaching into their descriptors.
 
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::errno::Errno;
 use nix::sys::signal::SigSet;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::Pid;
 use syscalls::{Sysno, syscall};
 
 /// Reaps one child that has exited. nix's `waitpid` would lose one that a real-time signal killed.
+///
+/// While zso traces a thread, its end is reported here too, and so are its stops, which are skipped.
 pub fn reap() -> Option<(Pid, ExitStatus)> {
     let mut status = 0;
-    // SAFETY: the kernel writes one integer.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-    (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
+    loop {
+        // SAFETY: the kernel writes one integer.
+        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+        if pid <= 0 || !libc::WIFSTOPPED(status) {
+            return (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)));
+        }
+    }
 }
 
 /// A copy of another process's descriptor.
@@ -30,23 +37,51 @@ pub fn copy_descriptor(process: Pid, fd: RawFd) -> io::Result<OwnedFd> {
     }
 }
 
+/// The descriptor that waits on a Unix socket, with one byte.
+pub fn receive_descriptor(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    let (mut byte, mut control) = ([0], nix::cmsg_space!(RawFd));
+    let mut data = [IoSliceMut::new(&mut byte)];
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut control), flags)?;
+    match message.cmsgs()?.next() {
+        // SAFETY: the kernel has just made it, and nothing else owns it.
+        Some(ControlMessageOwned::ScmRights(fds)) => Ok(unsafe { OwnedFd::from_raw_fd(fds[0]) }),
+        _ => Err(Errno::ENOMSG.into()),
+    }
+}
+
 pub(super) fn os_error(errno: syscalls::Errno) -> io::Error {
     io::Error::from_raw_os_error(errno.into_raw())
 }
 
 /// Adds `file` to another process's `epoll` as if that process had added it as descriptor `number`.
-///
-/// The kernel keys a registration by file and number, and takes the number from the caller's
-/// table. So the call is made by a short-lived thread with a table of its own.
 pub fn register_as(
     epoll: BorrowedFd<'_>,
+    file: BorrowedFd<'_>,
+    number: RawFd,
+    event: libc::epoll_event,
+) -> io::Result<()> {
+    control_as(epoll, libc::EPOLL_CTL_ADD, file, number, event)
+}
+
+/// Removes from another process's `epoll` the `file` that it added as descriptor `number`.
+pub fn unregister_as(epoll: BorrowedFd<'_>, file: BorrowedFd<'_>, number: RawFd) -> io::Result<()> {
+    let event = libc::epoll_event { events: 0, u64: 0 };
+    control_as(epoll, libc::EPOLL_CTL_DEL, file, number, event)
+}
+
+/// The kernel keys a registration by file and number, and takes the number from the caller's
+/// table. So the call is made by a short-lived thread with a table of its own.
+fn control_as(
+    epoll: BorrowedFd<'_>,
+    operation: libc::c_int,
     file: BorrowedFd<'_>,
     number: RawFd,
     mut event: libc::epoll_event,
 ) -> io::Result<()> {
     let (epoll, file) = (epoll.as_raw_fd(), file.as_raw_fd());
     // SAFETY: once the table is unshared, descriptors change in this thread alone, which uses no other.
-    let register = move || unsafe {
+    let control = move || unsafe {
         // A signal handler would write to its pipe by a number that is about to change here.
         SigSet::all().thread_block()?;
         // This closes nothing. Container engines refuse `unshare` itself.
@@ -59,18 +94,13 @@ pub fn register_as(
         ))?;
         let epoll = Errno::result(libc::fcntl(epoll, libc::F_DUPFD, number + 1))?;
         Errno::result(libc::dup2(file, number))?;
-        let added = Errno::result(libc::epoll_ctl(
-            epoll,
-            libc::EPOLL_CTL_ADD,
-            number,
-            &mut event,
-        ));
+        let result = Errno::result(libc::epoll_ctl(epoll, operation, number, &mut event));
         // The table would outlive `join` by a moment, and keep zso's descriptors open.
         let _ = syscall!(Sysno::close_range, 0, u32::MAX, 0);
-        added
+        result
     };
     std::thread::Builder::new()
-        .spawn(register)?
+        .spawn(control)?
         .join()
         .expect("it cannot panic")?;
     Ok(())
