@@ -68,10 +68,12 @@ fn restart_replaces_running_apps_and_leaves_sleeping_ones() {
 
 #[test]
 fn restart_finishes_requests_and_queues_new_clients_for_the_next_instance() {
-    let (project, web) = serve("test-server", "");
-    let first = project.request_in_flight(&web);
+    let (project, web) = serve("test-server --on-signal linger", "");
+    let first = project.request_held(&web, "/?wait=first");
     let restart = project.spawn("zso restart web");
     project.wait_for_state("web", "draining");
+    project.open("first");
+    project.wait_for_event("SIGTERM");
     let second = web.send("/");
     project.wait_for_app("web", |app| app.queued == 1);
     project.open_gate();

@@ -240,7 +240,7 @@ fn a_restart_during_the_warm_up_loses_nothing_and_ends_with_the_newest_version()
 
 #[test]
 fn a_quiet_connection_of_the_old_instance_is_not_hurried() {
-    for app in Deployed::on_each_transport("drainQuiet = 0.1") {
+    for app in Deployed::on_each_transport("") {
         let mut kept = app.web.connect();
         let old = kept.get_and_keep_alive("/").pid();
         app.deploy("v2", "");
@@ -252,6 +252,17 @@ fn a_quiet_connection_of_the_old_instance_is_not_hurried() {
         wait_until("the old instance to end", || !processes::is_alive(old));
         assert_eq!(app.project.app("web").last_error, None);
     }
+}
+
+#[test]
+fn a_connection_that_is_silent_for_drain_quiet_is_cut_and_reported() {
+    let app = Deployed::on_tcp("drainTimeout = 600\ndrainQuiet = 0.1");
+    let mut kept = app.web.connect();
+    kept.get_and_keep_alive("/");
+    app.project.zso("restart web").succeeds();
+    kept.assert_dropped();
+    app.project
+        .wait_for_log("web", &["cut 1 connection", "1 silent"]);
 }
 
 #[test]

@@ -42,6 +42,27 @@ fn clients_that_came_before_ready_are_accepted_by_the_app_itself() {
 }
 
 #[test]
+fn early_clients_of_both_families_keep_their_addresses_on_a_dual_stack_socket() {
+    let project = Project::new();
+    let web = project.address();
+    project.declare(
+        "test-server --loading",
+        &web.on("::"),
+        "ready.notify = true",
+    );
+    project.start();
+    let early = [web.send("/"), web.on("::1").send("/")];
+    project.open_gate();
+    for client in early {
+        let (own, seen) = (client.local_address(), client.reply().facts().peer.unwrap());
+        assert_eq!(
+            (seen.ip().to_canonical(), seen.port()),
+            (own.ip(), own.port())
+        );
+    }
+}
+
+#[test]
 fn every_worker_that_holds_the_listener_is_moved() {
     let (project, web) = serve("test-server --workers 3 --loading", "ready.notify = true");
     let early = [(); 20].map(|()| web.send("/"));

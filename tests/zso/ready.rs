@@ -26,14 +26,7 @@ fn assert_held_until_the_gate_opens(project: &Project, web: &Address) {
 #[test]
 fn clients_wait_for_a_line_of_output_an_http_answer_or_a_notification() {
     for sign in SIGNS {
-        for on_unix in [false, true] {
-            // An early Unix client is relayed only under its own uid.
-            let project = Project::keeping_privileges();
-            let web = if on_unix {
-                project.unix_address("web.sock")
-            } else {
-                project.address()
-            };
+        for (project, web) in Project::of_each_transport() {
             let command = format!("{LOADING} --inherit");
             project.declare(&command, &web, &format!("ready = {{ {sign} }}"));
             project.start();
@@ -71,7 +64,8 @@ fn clients_that_come_after_ready_reach_the_app_directly() {
 fn an_early_client_is_relayed_to_the_address_that_it_dialled() {
     let project = Project::new();
     let web = project.address();
-    project.declare(LOADING, &web.on("::"), "ready.notify = true");
+    let immovable = format!("{LOADING} --seccomp");
+    project.declare(&immovable, &web.on("::"), "ready.notify = true");
     project.start();
     let (four, six) = (web.send("/"), web.on("::1").send("/"));
     project.open_gate();

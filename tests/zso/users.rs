@@ -354,13 +354,13 @@ fn the_apps_user_cannot_command_zso_even_if_the_state_folder_is_opened_up() {
     });
 }
 
-/// The app would see zso's uid on a relayed connection, where it expects the client's.
+/// The app cannot be moved, and would see zso's uid on a relayed connection.
 #[test]
 fn an_early_unix_client_of_another_user_is_not_relayed_under_zsos_uid() {
     let project = Project::new();
     let web = project.unix_address("web.sock");
     let keys = "ready.notify = true\nsocketMode = '0666'";
-    project.declare("test-server --inherit --loading", &web, keys);
+    project.declare("test-server --inherit --loading --seccomp", &web, keys);
     project.start();
     let early = web.send("/");
     project.wait_for_event("start");
