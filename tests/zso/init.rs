@@ -73,6 +73,29 @@ fn the_port_in_a_command_is_found() {
 }
 
 #[test]
+fn graceful_is_set_only_where_the_command_is_a_server_known_to_be_so() {
+    for (command, is_graceful) in [
+        ("gunicorn app:wsgi", true),
+        (".venv/bin/python -m gunicorn shop.wsgi", true),
+        ("MODE=live exec /opt/venv/bin/uvicorn app:asgi", true),
+        ("bundle exec puma -C config/puma.rb", true),
+        ("npm start", false),
+        ("python3 manage.py runserver $PORT", false),
+        ("bundle exec rackup", false),
+        ("node server.js --name puma", false),
+        ("./wrapper gunicorn app:wsgi", false),
+        ("gunicorn app:wsgi & node front.js", false),
+    ] {
+        let project = project_of(&[("Procfile", &format!("web: {command}\n"))]);
+        project
+            .zso(&format!("init --listen {}", project.address()))
+            .succeeds();
+        let graceful = written(&project).get("graceful").and_then(Value::as_bool);
+        assert_eq!(graceful, is_graceful.then_some(true), "{command}");
+    }
+}
+
+#[test]
 fn a_node_project_is_followed_into_its_scripts_and_code() {
     let start = ("package.json", r#"{"scripts": {"start": "node app.js"}}"#);
     let fixed = "// app.listen(1111)\nconst db = { port: 5432 };\napp.listen(4100);";

@@ -1,6 +1,7 @@
 //! `zso init`: writes a zso.toml for the project in a folder. It runs none of the project's
 //! code, never replaces a file, and leaves none that zso would refuse.
 
+mod graceful;
 mod port;
 mod project;
 mod render;

@@ -1,6 +1,7 @@
 //! The text of a new zso.toml. What came from the project is a quoted value or stays on its
 //! comment's line.
 
+use super::graceful;
 use super::port::Port;
 use super::project::Server;
 use crate::config::{Address, App};
@@ -32,6 +33,12 @@ pub fn file(app: &App, listen: &str, server: &Server, port: &Port) -> String {
     }
     if let Address::Tcp(_) = app.listen[0].address {
         lines.extend(app_port(port));
+    }
+    if let Some(name) = graceful::server(&server.command) {
+        lines.push(comment(&format!(
+            "{name} finishes its requests on TERM, so zso need not wait for its connections."
+        )));
+        lines.push("graceful = true".into());
     }
     if server.compiles {
         lines.push(comment("Time for the compiler."));
