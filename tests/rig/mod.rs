@@ -11,12 +11,14 @@ mod flood;
 mod host;
 mod journal;
 mod kernel;
+mod network;
 mod port;
 pub mod processes;
 mod project;
 mod running;
 mod status;
 mod streams;
+mod variants;
 mod wait;
 
 pub use client::{Address, Connection, Facts, Peer, Reply};
@@ -24,10 +26,12 @@ pub use datagrams::UdpClient;
 pub use fleet::serve_all;
 pub use flood::{Flood, Load, Tally};
 pub use host::Host;
+pub use network::{Machine, Network};
 pub use port::Port;
 pub use project::{Project, declare, serve};
 pub use running::{Outcome, Running};
 pub use status::AppStatus;
+pub use variants::in_parallel;
 pub use wait::{DEADLINE, holds_for, wait_for, wait_until};
 
 /// Asserts that `text` has each of `parts`.

@@ -21,7 +21,21 @@ pub fn recipe(heading: &str) -> &'static str {
     found.expect("no such recipe").1
 }
 
+/// `toml` with another value for a key that it has.
+#[track_caller]
+pub fn with_key(toml: &str, key: &str, value: &str) -> String {
+    let start = format!("{key} = ");
+    let line = toml.lines().find(|line| line.starts_with(&start));
+    toml.replace(line.expect("no such key"), &format!("{start}{value}"))
+}
+
 impl Site {
+    /// A recipe on the site's own address.
+    #[track_caller]
+    pub fn recipe(&self, heading: &str) -> String {
+        with_key(recipe(heading), "listen", &format!("'{}'", self.web))
+    }
+
     /// Starts zso on a file with one app.
     #[track_caller]
     pub fn start_with(&self, toml: &str) {

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use crate::cookbook::recipe;
+use crate::cookbook::with_key;
 use crate::site::Site;
 
 const WAKES: u64 = 20;
@@ -41,12 +41,7 @@ pub fn redis_cli(site: &Site, port: u16, command: &str) -> String {
 
 /// The recipe on the site's own port, and quick to fall asleep.
 fn drowsy(site: &Site, heading: &str) -> String {
-    let line = |line: &str| match line.split_once(" = ") {
-        Some(("listen", _)) => format!("listen = {}\n", site.web.port()),
-        Some(("idleTimeout", _)) => "idleTimeout = 0.2\n".to_owned(),
-        _ => format!("{line}\n"),
-    };
-    recipe(heading).lines().map(line).collect()
+    with_key(&site.recipe(heading), "idleTimeout", "0.2")
 }
 
 #[track_caller]

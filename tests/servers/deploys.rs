@@ -1,41 +1,18 @@
 //! What a client of node sees of a deploy and of a freeze. These read the clock, so they are here,
 //! where one test runs at a time.
 
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::rig::{Address, Flood, Load, holds_for, processes, wait_until};
+use crate::rig::{Load, holds_for, processes, wait_until};
+use crate::samples::record;
 use crate::site::Site;
-
-/// One answered request.
-struct Sample {
-    began: Instant,
-    took: Duration,
-    instance: String,
-}
-
-fn record(web: &Address) -> (Flood, Arc<Mutex<Vec<Sample>>>) {
-    let samples = Arc::new(Mutex::new(Vec::new()));
-    let (web, sink) = (web.clone(), Arc::clone(&samples));
-    let flood = Load::steady(8).of(move || {
-        let began = Instant::now();
-        let instance = web.try_instance()?;
-        sink.lock().unwrap().push(Sample {
-            began,
-            took: began.elapsed(),
-            instance: instance.clone(),
-        });
-        Ok(instance)
-    });
-    (flood, samples)
-}
 
 fn restarts_unnoticed(site: &Site, server: &str) {
     let Site { project, web } = site;
     project.write("run.sh", format!("sleep 1.5; exec {server}"));
     site.start("sh run.sh", "overlap = true");
     web.get("/");
-    let (flood, samples) = record(web);
+    let (flood, samples) = record(Load::steady(8), web);
     for _ in 0..3 {
         project.zso("restart web").succeeds();
         flood.let_pass(200);
@@ -47,13 +24,7 @@ fn restarts_unnoticed(site: &Site, server: &str) {
         .complains(&["MODULE_NOT_FOUND"]);
     flood.let_pass(200);
     let tally = flood.stop();
-    let slowest = samples
-        .lock()
-        .unwrap()
-        .iter()
-        .map(|it| it.took)
-        .max()
-        .unwrap();
+    let slowest = samples.slowest();
     println!("{server} on {web}: {tally}; the slowest took {slowest:.1?}");
     assert_eq!(tally.served.len(), 4);
     assert!(slowest < Duration::from_millis(500));
@@ -78,14 +49,14 @@ fn the_share_of_a_warming_instance_follows_the_square_of_the_time() {
     let keys = format!("overlap = true\nstartDelay = {DELAY}\nwarmUp = {WARM_UP}");
     site.start("node server.js", &keys);
     let old = site.web.try_instance().unwrap();
-    let (flood, samples) = record(&site.web);
+    let (flood, samples) = record(Load::steady(8), &site.web);
     site.project.zso("restart web").succeeds();
     let ready = Instant::now();
     let seconds = (DELAY + WARM_UP) as u64 + 1;
     holds_for(seconds as f64, "none is lost", || !flood.is_over());
     flood.stop();
 
-    let samples = samples.lock().unwrap();
+    let samples = samples.all();
     for second in 0..seconds {
         let (mut all, mut new, mut due) = (0.0, 0.0, 0.0);
         for sample in samples.iter() {

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 
+use crate::nginx::NGINX;
 use crate::rig::{Address, Load};
 use crate::site::Site;
 
@@ -166,8 +167,7 @@ fn puma() {
 
 #[test]
 fn nginx_in_the_foreground() {
-    let command = "nginx -p . -e stderr -c nginx.conf -g 'daemon off;'";
-    lives_and_sleeps(&Site::needing(&["nginx"]), command);
+    lives_and_sleeps(&Site::needing(&["nginx"]), NGINX);
 }
 
 #[test]

@@ -65,6 +65,12 @@ recipe_tests! {
         wakes_twice(&site, toml, || says_hello(&site.project.unix_address("wiki.sock")));
     }
 
+    "nginx" => fn nginx(toml) {
+        let site = Site::needing(&["nginx"]);
+        crate::nginx::configure(&site.project, "server { listen 18084; root .; }");
+        wakes_twice(&site, toml, || says_hello(&Address::local(18084)));
+    }
+
     "PostgreSQL" => fn postgres(toml) {
         let site = postgres_site();
         wakes_twice(&site, toml, || assert_eq!(psql(&site, 15432, "select 6 * 7"), "42"));

@@ -5,6 +5,9 @@ use std::path::Path;
 
 use crate::rig::{Address, Project};
 
+/// The one that finds the modules of Debian's packages, whatever else is on `PATH`.
+pub const DEBIAN_PYTHON: &str = "/usr/bin/python3";
+
 pub struct Site {
     pub project: Project,
     pub web: Address,
