@@ -2,6 +2,7 @@
 
 mod cli;
 mod config;
+mod import;
 mod listen;
 mod policy;
 mod process;

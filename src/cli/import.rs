@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::{Result, output};
-use crate::config;
+use crate::import::import;
 
 #[derive(Debug, Args)]
 pub struct Arguments {
@@ -23,7 +23,7 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: Arguments) -> Result {
-    let imported = config::import(&arguments.file, &arguments.command, &arguments.etc)?;
+    let imported = import(&arguments.file, &arguments.command, &arguments.etc)?;
     imported.warnings.iter().for_each(output::warning);
     output::result(&imported.toml)
 }

@@ -8,58 +8,15 @@ use std::time::Duration;
 use std::{panic, process as this_process};
 
 use anyhow::Context;
-use clap::Args;
 
 use super::{Error, Result, leftovers, target};
-use crate::config::{self, Config};
+use crate::config::{self, Config, Flags};
 use crate::process;
 use crate::state::{Folder, Lock, Logs, Mode, Source};
 use crate::supervisor::Supervisor;
 
 const FLUSH_TIME: Duration = Duration::from_secs(5);
 const TAGS: u64 = 1 << 30;
-
-#[derive(Debug, Args)]
-#[command(next_help_heading = "One app with no file")]
-pub struct OneApp {
-    /// Where to listen: 8080 (loopback), 0.0.0.0:80, [::]:80 or unix:app.sock; may be repeated
-    #[arg(long, value_name = "ADDR", requires = "command")]
-    listen: Vec<String>,
-
-    /// Stop the app this long after its last connection closed, such as 60 or 5min
-    #[arg(
-        long,
-        value_name = "TIME",
-        requires = "listen",
-        allow_negative_numbers = true
-    )]
-    idle_timeout: Option<String>,
-
-    /// Replace the app after this many connections
-    #[arg(
-        long,
-        value_name = "N",
-        requires = "listen",
-        allow_negative_numbers = true
-    )]
-    max_requests: Option<String>,
-
-    /// The port that the app binds, if it is not the one in --listen
-    #[arg(long, value_name = "PORT", requires = "listen")]
-    app_port: Option<String>,
-
-    /// How the app gets its sockets: auto (the default), fds, stdin or connection
-    #[arg(long, value_name = "KIND", requires = "listen")]
-    handoff: Option<String>,
-
-    /// The app finishes its own requests on TERM, so zso need not wait for its connections
-    #[arg(long, requires = "listen")]
-    graceful: bool,
-
-    /// The server and its arguments
-    #[arg(last = true, requires = "listen")]
-    command: Vec<String>,
-}
 
 /// What is to be started.
 pub struct Plan {
@@ -69,8 +26,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(file: Option<&Path>, one_app: OneApp) -> Result<Plan> {
-        if one_app.listen.is_empty() {
+    pub fn new(file: Option<&Path>, flags: Flags) -> Result<Plan> {
+        if flags.listen.is_empty() {
             let by_flags = target::flags_supervisor()?;
             if let Some(folder) = &by_flags {
                 // What a killed one left may hold the very ports that the file wants.
@@ -83,15 +40,6 @@ impl Plan {
             let message = "--config and --listen exclude each other: give a file or one app";
             return Err(Error::Usage(message.into()));
         }
-        let flags = config::Flags {
-            listen: one_app.listen,
-            idle_timeout: one_app.idle_timeout,
-            max_requests: one_app.max_requests,
-            app_port: one_app.app_port,
-            handoff: one_app.handoff,
-            graceful: one_app.graceful,
-            command: one_app.command,
-        };
         let dir = target::working_directory()?;
         Ok(Plan {
             given: Some(config::from_flags(&flags, &dir)?),

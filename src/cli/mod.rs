@@ -24,6 +24,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+use crate::config::Flags;
 use crate::protocol::Order;
 pub use completions::answer_shell;
 use error::{Error, Result};
@@ -69,7 +70,7 @@ enum Command {
     /// `zso stop` does, and a second one at once. HUP reloads.
     #[command(override_usage = "zso run [OPTIONS]\n       \
                                 zso run --listen <ADDR> [OPTIONS] -- <COMMAND>...")]
-    Run(launch::OneApp),
+    Run(Flags),
 
     /// Stop zso and all its apps, or take some apps out of service
     ///
@@ -166,7 +167,7 @@ impl Cli {
         let file = self.config.as_deref();
         match self.command {
             Command::Start(arguments) => start::execute(file, arguments),
-            Command::Run(one_app) => run::execute(file, one_app),
+            Command::Run(flags) => run::execute(file, flags),
             Command::Stop(arguments) => stop::execute(file, arguments),
             Command::Status(arguments) => status::execute(file, arguments),
             Command::Wake(Apps { apps }) => order::execute(file, Order::Wake, apps),
@@ -176,7 +177,7 @@ impl Cli {
             Command::Logs(arguments) => logs::execute(file, arguments),
             Command::Init(arguments) => init::execute(file, arguments),
             Command::Completions { shell } => completions::execute(shell),
-            Command::Schema => output::result(&crate::config::schema()),
+            Command::Schema => output::result(&crate::config::json_schema()),
             Command::Man { dir } => man::execute(&dir),
             Command::Check => check::execute(file),
             Command::Import(arguments) => import::execute(arguments),

@@ -4,12 +4,13 @@ use std::path::Path;
 
 use anyhow::anyhow;
 
-use super::launch::{OneApp, Plan, launch};
+use super::launch::{Plan, launch};
 use super::{Result, client};
+use crate::config::Flags;
 use crate::state::Mode;
 
-pub fn execute(file: Option<&Path>, one_app: OneApp) -> Result {
-    let plan = Plan::new(file, one_app)?;
+pub fn execute(file: Option<&Path>, flags: Flags) -> Result {
+    let plan = Plan::new(file, flags)?;
     loop {
         if let Some(running) = client::reach(&plan.folder, &[], false)? {
             let (holder, source) = (running.holder, plan.folder.source());

@@ -14,9 +14,9 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::client::{self, Running};
-use super::launch::{OneApp, Plan, launch};
+use super::launch::{Plan, launch};
 use super::{Result, order, output, status, target};
-use crate::config::{self, Config};
+use crate::config::{self, Config, Flags};
 use crate::protocol::Order;
 use crate::state::{Folder, Mode, text};
 use crate::sys::daemon::{self, Side};
@@ -28,7 +28,7 @@ pub struct Arguments {
     apps: Vec<String>,
 
     #[command(flatten)]
-    one_app: OneApp,
+    flags: Flags,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,14 +41,14 @@ enum Report {
     Failed(String),
 }
 
-pub fn execute(file: Option<&Path>, Arguments { apps, one_app }: Arguments) -> Result {
+pub fn execute(file: Option<&Path>, Arguments { apps, flags }: Arguments) -> Result {
     if !apps.is_empty()
         && let Some(folder) = target::supervisor(file)?
         && let Some(running) = client::reach(&folder, &apps, false)?
     {
         return order::carry_out(&running, Order::Start, apps);
     }
-    let plan = Plan::new(file, one_app)?;
+    let plan = Plan::new(file, flags)?;
     let folder = &plan.folder;
     let mut has_waited = false;
     // The winner of a race may yet fail, and then it is this command's turn again.

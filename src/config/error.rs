@@ -1,80 +1,78 @@
-//! What is wrong with a file or a flag: the place, the cause and the way out.
+//! Errors in a file or a flag: the location, the cause and a hint.
 //!
-//! Parsers report a `Fault` at a byte offset. Only the one that ends the load is given a
-//! line number, so a good file never pays for counting lines.
+//! Parsers return a `Diagnostic` with a byte offset. The loader turns it into an `Error` with a
+//! file name and a line number, so lines are counted only when a file is bad.
 
 use std::fmt;
 use std::path::Path;
 
 /// Displays as `zso.toml:7: cause`, with any hint indented on a second line.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Error {
-    place: String,
-    cause: String,
-    hint: Option<String>,
-}
+pub struct Error(String);
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.place, self.cause)?;
-        match &self.hint {
-            Some(hint) => write!(f, "\n  {hint}"),
-            None => Ok(()),
-        }
+        f.write_str(&self.0)
     }
 }
 
 impl std::error::Error for Error {}
 
 #[derive(Debug)]
-pub(super) struct Fault {
+pub struct Diagnostic {
     offset: Option<usize>,
     cause: String,
     hint: Option<String>,
 }
 
-impl Fault {
-    pub fn new(cause: impl Into<String>) -> Fault {
-        Fault {
+impl Diagnostic {
+    pub fn new(cause: impl Into<String>) -> Diagnostic {
+        Diagnostic {
             offset: None,
             cause: cause.into(),
             hint: None,
         }
     }
 
-    /// The first offset stays: it comes from the innermost parser, which knows best.
-    pub fn at(mut self, offset: usize) -> Fault {
+    /// Such as `"abc" is not a duration`.
+    pub fn bad_value(text: &str, cause: &str) -> Diagnostic {
+        Diagnostic::new(format!("{} {cause}", quoted(text)))
+    }
+
+    /// Keeps an earlier offset, because that of the innermost parser is the most precise.
+    pub fn at(mut self, offset: usize) -> Diagnostic {
         self.offset.get_or_insert(offset);
         self
     }
 
-    /// The first hint stays, as the first offset does.
-    pub fn hint(mut self, hint: impl Into<String>) -> Fault {
+    /// Keeps an earlier hint, for the same reason.
+    pub fn hint(mut self, hint: impl Into<String>) -> Diagnostic {
         self.hint.get_or_insert_with(|| hint.into());
         self
     }
 
     /// Puts `subject` in front of the cause.
-    pub fn about(mut self, subject: impl fmt::Display) -> Fault {
+    pub fn context(mut self, subject: impl fmt::Display) -> Diagnostic {
         self.cause = format!("{subject}: {}", self.cause);
         self
     }
 
     pub fn in_file(self, path: &Path, content: &[u8]) -> Error {
-        let place = place(path, content, self.offset);
-        self.in_place(place)
+        let location = location(path, content, self.offset);
+        self.in_place(location)
     }
 
-    pub fn in_place(self, place: impl Into<String>) -> Error {
-        Error {
-            place: place.into(),
-            cause: self.cause,
-            hint: self.hint,
-        }
+    /// `place` is a file and line, or a flag.
+    pub fn in_place(self, place: impl fmt::Display) -> Error {
+        let hint = self
+            .hint
+            .map_or(String::new(), |hint| format!("\n  {hint}"));
+        Error(format!("{place}: {}{hint}", self.cause))
     }
 }
 
-pub(super) fn place(path: &Path, content: &[u8], offset: Option<usize>) -> String {
+/// Such as `zso.toml:7`.
+pub fn location(path: &Path, content: &[u8], offset: Option<usize>) -> String {
     let path = shortened(path).display();
     match offset {
         Some(offset) => {
@@ -86,7 +84,7 @@ pub(super) fn place(path: &Path, content: &[u8], offset: Option<usize>) -> Strin
 }
 
 /// The user's text for a message: quoted, with control characters escaped, and cut if long.
-pub(super) fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     match text.char_indices().nth(80) {
         Some((end, _)) => format!("{:?}…", &text[..end]),
         None => format!("{text:?}"),

@@ -8,29 +8,29 @@ use std::path::Path;
 
 use nix::unistd::geteuid;
 
-use super::error::{Error, Fault};
+use super::error::{Diagnostic, Error};
 
-pub(super) const MEGABYTE: usize = 1 << 20;
+pub const MEGABYTE: usize = 1 << 20;
 
 pub fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
-    let file = Opened::new(path).map_err(|fault| fault.in_file(path, &[]))?;
+    let file = RegularFile::new(path).map_err(|error| error.in_file(path, &[]))?;
     file.text(path, limit)
 }
 
 /// For a file that is not text.
 pub fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
-    let bytes = Opened::new(path).and_then(|file| file.bytes(limit));
-    bytes.map_err(|fault| fault.in_file(path, &[]))
+    let bytes = RegularFile::new(path).and_then(|file| file.bytes(limit));
+    bytes.map_err(|error| error.in_file(path, &[]))
 }
 
 /// A regular file, with the metadata of the very file that will be read.
-pub(super) struct Opened {
+pub struct RegularFile {
     file: File,
     pub metadata: Metadata,
 }
 
-impl Opened {
-    pub fn new(path: &Path) -> Result<Opened, Fault> {
+impl RegularFile {
+    pub fn new(path: &Path) -> Result<RegularFile, Diagnostic> {
         let file = File::options()
             .read(true)
             .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
@@ -38,36 +38,37 @@ impl Opened {
             .map_err(unreadable)?;
         let metadata = file.metadata().map_err(unreadable)?;
         if !metadata.is_file() {
-            return Err(Fault::new("not a regular file"));
+            return Err(Diagnostic::new("not a regular file"));
         }
         if metadata.mode() & 0o002 != 0 && geteuid().is_root() {
-            return Err(Fault::new(
+            return Err(Diagnostic::new(
                 "the file is world-writable, so any user could run commands as root",
             )
             .hint("take that away with chmod o-w"));
         }
-        Ok(Opened { file, metadata })
+        Ok(RegularFile { file, metadata })
     }
 
     /// `path` is for messages.
     pub fn text(self, path: &Path, limit: usize) -> Result<String, Error> {
         let bytes = self
             .bytes(limit)
-            .map_err(|fault| fault.in_file(path, &[]))?;
+            .map_err(|error| error.in_file(path, &[]))?;
         match str::from_utf8(&bytes) {
             Ok(text) => Ok(text
                 .trim_start_matches('\u{feff}')
                 .replace("\r\n", "\n")
                 .replace('\r', "\n")),
-            Err(error) => Err(Fault::new("the text is not UTF-8")
+            Err(error) => Err(Diagnostic::new("the text is not UTF-8")
                 .hint("save the file as UTF-8")
                 .at(error.valid_up_to())
                 .in_file(path, &bytes)),
         }
     }
 
-    fn bytes(self, limit: usize) -> Result<Vec<u8>, Fault> {
-        let too_large = || Fault::new(format!("the file is larger than {} MiB", limit / MEGABYTE));
+    fn bytes(self, limit: usize) -> Result<Vec<u8>, Diagnostic> {
+        let too_large =
+            || Diagnostic::new(format!("the file is larger than {} MiB", limit / MEGABYTE));
         if self.metadata.len() > limit as u64 {
             return Err(too_large());
         }
@@ -82,6 +83,6 @@ impl Opened {
     }
 }
 
-pub(super) fn unreadable(error: io::Error) -> Fault {
-    Fault::new(format!("cannot read the file: {error}"))
+pub fn unreadable(error: io::Error) -> Diagnostic {
+    Diagnostic::new(format!("cannot read the file: {error}"))
 }

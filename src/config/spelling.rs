@@ -1,7 +1,7 @@
 //! Matches what the user typed to a known word: `idle_timeout`, `idle-timeout` and
 //! `IdleTimeout` are all `idleTimeout`, and a typo gets the nearest one suggested.
 
-use super::error::{Fault, quoted};
+use super::error::{Diagnostic, quoted};
 
 /// Longer than any key or app name. Bounds the cost of comparing.
 const LONGEST_WORD: usize = 128;
@@ -12,7 +12,7 @@ fn folded(word: &str) -> impl Iterator<Item = u8> {
         .map(|byte| byte.to_ascii_lowercase())
 }
 
-pub(super) fn same(typed: &str, known: &str) -> bool {
+pub fn same(typed: &str, known: &str) -> bool {
     folded(typed).eq(folded(known))
 }
 
@@ -40,14 +40,14 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
 }
 
 /// Adds "did you mean" to `fault` if a known word is close to `word`.
-pub(super) fn suggest<'a>(
-    fault: Fault,
+pub fn suggest<'a>(
+    error: Diagnostic,
     word: &str,
     known: impl IntoIterator<Item = &'a str>,
-) -> Fault {
+) -> Diagnostic {
     match nearest(word, known) {
-        Some(known) => fault.hint(format!("did you mean {}?", quoted(known))),
-        None => fault,
+        Some(known) => error.hint(format!("did you mean {}?", quoted(known))),
+        None => error,
     }
 }
 

@@ -1,5 +1,5 @@
-//! Looks at the machine for what would make a valid app fail to start. It reads, and
-//! changes nothing.
+//! Checks that valid apps can start on this machine: that their programs, folders and users
+//! exist. It changes nothing.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -11,9 +11,10 @@ use std::sync::Arc;
 use nix::unistd::{AccessFlags, Uid, eaccess};
 use socket2::{Domain, Socket, Type};
 
-use super::app::{Address, App};
-use super::error::quoted;
-use super::{Config, Error, Fallback, Identity, program_paths, read_env_file, read_file};
+use super::error::{Error, quoted};
+use super::file::read_file;
+use super::model::{Address, App, Config, Fallback, Identity, program_paths};
+use super::parse::env_file::read_env_file;
 use crate::sys::socket::{Program, attach, instruction};
 
 /// The `PATH` that each `envFile` sets, so that one shared by many apps is read once.

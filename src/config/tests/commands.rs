@@ -93,7 +93,7 @@ fn a_compound_command_reaches_the_shell_as_typed() {
 
 #[test]
 fn a_list_is_the_exact_argv() {
-    let config = Folder::new()
+    let config = TestDir::new()
         .load("[apps.a]\nlisten = 1\ncommand = ['echo', '$A b', 10]")
         .unwrap();
     assert_eq!(config.apps[0].command.argv(), ["echo", "$A b", "10"]);

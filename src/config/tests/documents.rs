@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::config::keys::{KEYS, Unset};
+use crate::config::schema::keys::{KEYS, KeyDefault};
 
 fn shown(app: &App, key: &str) -> Option<String> {
     app.describe()
@@ -12,7 +12,7 @@ fn shown(app: &App, key: &str) -> Option<String> {
 
 #[test]
 fn an_unknown_key_gets_its_line_and_the_nearest_known_one() {
-    let message = Folder::new()
+    let message = TestDir::new()
         .load(format!("{WEB}idleTimout = 5"))
         .unwrap_err()
         .to_string();
@@ -33,7 +33,7 @@ fn a_path_below_the_working_directory_is_shown_relative() {
 
 #[test]
 fn a_file_as_people_type_it_reads_as_a_clean_one() {
-    let folder = Folder::new();
+    let folder = TestDir::new();
     let clean = "[defaults]\nidleTimeout = 60\n[apps.web]\ncommand = 'server'\nlisten = 80\nmaxRequests = 100\nhandoff = 'fds'\n";
     let typed = "\u{feff}[Defaults]\r\nIDLE_TIMEOUT = '1 Min'\r\n[APPS.web]\r\nCommand = '''\r\nserver\r\n'''\r\nlisten = ' 80 '\r\nmax-requests = '100'\r\nHandOff = 'FDS'";
     assert_eq!(folder.load(typed).unwrap(), folder.load(clean).unwrap());
@@ -100,7 +100,7 @@ fn a_bad_key_of_an_app_gets_its_line_and_cause() {
         ("[apps.web.env]\nA = 1\nB = \"\\u0000\"", 6, "NUL"),
     ] {
         assert_refused(
-            Folder::new().load(format!("{WEB}{keys}")),
+            TestDir::new().load(format!("{WEB}{keys}")),
             &format!("zso.toml:{line}"),
             cause,
         );
@@ -144,7 +144,11 @@ fn a_bad_table_gets_its_line_and_cause() {
             "needs a Unix socket",
         ),
     ] {
-        assert_refused(Folder::new().load(text), &format!("zso.toml:{line}"), cause);
+        assert_refused(
+            TestDir::new().load(text),
+            &format!("zso.toml:{line}"),
+            cause,
+        );
     }
 }
 
@@ -153,14 +157,14 @@ fn two_apps_on_one_address_are_both_named() {
     for listen in ["'localhost:8080'", "'*:8080'", "'unix:./web.sock'"] {
         let text = format!("{WEB}[apps.api]\ncommand = 'x'\nlisten = {listen}");
         for app in ["\"web\"", "\"api\""] {
-            assert_refused(Folder::new().load(&text), "zso.toml:6", app);
+            assert_refused(TestDir::new().load(&text), "zso.toml:6", app);
         }
     }
 }
 
 #[test]
 fn apps_and_named_sockets_keep_the_order_of_the_file() {
-    let config = Folder::new()
+    let config = TestDir::new()
         .load(format!(
             "{WEB}[apps.api]\ncommand = 'x'\nlisten = {{ web = 0, admin = 0 }}"
         ))
@@ -196,7 +200,7 @@ fn an_app_can_undo_a_default() {
 fn only_the_word_everyone_lifts_allow_from() {
     let load = |value| {
         let app = format!("[apps.a]\nallowFrom = {value}\ncommand = 'x'\nlisten = 1");
-        Folder::new().load(app + "\n[defaults]\nallowFrom = 'localhost'")
+        TestDir::new().load(app + "\n[defaults]\nallowFrom = 'localhost'")
     };
     assert_eq!(
         load("'Everyone'").unwrap().apps[0].settings.allow_from,
@@ -211,14 +215,14 @@ fn only_the_word_everyone_lifts_allow_from() {
 fn a_default_app_port_skips_apps_with_no_tcp_address() {
     let text =
         format!("{WEB}[apps.a]\ncommand = 'x'\nlisten = 'unix:a'\n[defaults]\nappPort = 3000");
-    let apps = Folder::new().load(text).unwrap().apps;
+    let apps = TestDir::new().load(text).unwrap().apps;
     assert_eq!(apps[0].settings.app_port.unwrap().get(), 3000);
     assert_eq!(apps[1].settings.app_port, None);
 }
 
 #[test]
 fn dir_starts_at_the_file_and_other_paths_at_dir() {
-    let folder = Folder::new();
+    let folder = TestDir::new();
     let app = &folder
         .load(format!(
             "{WEB}dir = './site/'\n[defaults]\nenvFile = '.env'"
@@ -246,7 +250,7 @@ fn many_apps(count: usize) -> String {
 
 #[test]
 fn ten_thousand_apps_share_their_settings() {
-    let apps = Folder::new().load(many_apps(10_000)).unwrap().apps;
+    let apps = TestDir::new().load(many_apps(10_000)).unwrap().apps;
     assert_eq!(apps.len(), 10_000);
     assert!(
         apps.iter()
@@ -256,7 +260,7 @@ fn ten_thousand_apps_share_their_settings() {
 
 #[test]
 fn a_file_past_a_limit_is_refused() {
-    let folder = Folder::new();
+    let folder = TestDir::new();
     assert_refused(
         folder.load(vec![b'#'; (16 << 20) + 1]),
         "zso.toml",
@@ -297,7 +301,7 @@ fn a_file_past_a_limit_is_refused() {
 #[test]
 fn each_stated_default_is_the_one_in_force() {
     for key in KEYS {
-        if let Unset::Is(default) = key.default {
+        if let KeyDefault::Literal(default) = key.default {
             let stated = web(&format!("dir = '/'\n{} = '{default}'", key.name));
             assert_eq!(stated, web("dir = '/'"), "{}", key.name);
         }

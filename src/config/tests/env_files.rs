@@ -2,7 +2,7 @@ use super::*;
 use crate::config::read_env_file;
 
 fn read(text: &str) -> Result<Vec<(String, String)>, Error> {
-    read_env_file(&Folder::new().write(".env", text, 0o600), None)
+    read_env_file(&TestDir::new().write(".env", text, 0o600), None)
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::config::{read_env_file, verify};
 
 #[test]
 fn only_regular_files_are_read() {
-    let folder = Folder::new();
+    let folder = TestDir::new();
     let fifo = folder.path().join("fifo");
     mkfifo(&fifo, Mode::S_IRWXU).unwrap();
     assert_refused(load(&fifo), "fifo", "not a regular file");
@@ -16,7 +16,7 @@ fn only_regular_files_are_read() {
 #[test]
 fn text_that_is_not_utf8_gets_its_line() {
     assert_refused(
-        Folder::new().load(b"\n# caf\xe9"),
+        TestDir::new().load(b"\n# caf\xe9"),
         "zso.toml:2",
         "not UTF-8",
     );
@@ -24,7 +24,7 @@ fn text_that_is_not_utf8_gets_its_line() {
 
 #[test]
 fn only_root_refuses_a_world_writable_file() {
-    let result = load(&Folder::new().write("zso.toml", WEB, 0o666));
+    let result = load(&TestDir::new().write("zso.toml", WEB, 0o666));
     if geteuid().is_root() {
         assert_refused(result, "zso.toml", "world-writable");
     } else {
@@ -33,7 +33,7 @@ fn only_root_refuses_a_world_writable_file() {
 }
 
 fn problems(keys: &str) -> Vec<String> {
-    let folder = Folder::new();
+    let folder = TestDir::new();
     folder.write("run", "", 0o755);
     folder.write("data", "", 0o644);
     folder.write("path.env", "PATH=.", 0o644);

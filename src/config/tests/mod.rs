@@ -13,11 +13,11 @@ use std::path::{Path, PathBuf};
 
 use super::{App, Config, Error, load};
 
-struct Folder(tempfile::TempDir);
+struct TestDir(tempfile::TempDir);
 
-impl Folder {
-    fn new() -> Folder {
-        Folder(tempfile::tempdir().unwrap())
+impl TestDir {
+    fn new() -> TestDir {
+        TestDir(tempfile::tempdir().unwrap())
     }
 
     fn path(&self) -> &Path {
@@ -40,7 +40,7 @@ impl Folder {
 const WEB: &str = "[apps.web]\ncommand = 'server'\nlisten = [8080, 'unix:web.sock']\n";
 
 fn web(keys: &str) -> App {
-    Folder::new()
+    TestDir::new()
         .load(format!("{WEB}{keys}"))
         .unwrap()
         .apps

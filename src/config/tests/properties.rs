@@ -10,8 +10,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::*;
-use crate::config::listen::address;
-use crate::config::shell::{Shape, shape};
+use crate::config::model::shell::{LineType, classify};
+use crate::config::parse::listen::address;
 use crate::config::{Address, Command, read_env_file};
 
 /// Text made of a grammar's own pieces, which gets further than random characters do.
@@ -25,7 +25,7 @@ const SHELL: &str = "a¦b¦1¦é¦ ¦ ¦\t¦\n¦'¦''¦\"¦\"\"¦\\¦\\\n¦#¦=�
 const ENV: &str = "A¦A=¦B=¦export ¦=¦ ¦\n¦\r¦'¦\"¦\\¦#¦;¦$¦${¦${A}¦:-¦}¦é¦\u{a0}¦secret";
 
 fn read_env(text: &str) -> Result<Vec<(String, String)>, Error> {
-    read_env_file(&Folder::new().write(".env", text, 0o600), None)
+    read_env_file(&TestDir::new().write(".env", text, 0o600), None)
 }
 
 proptest! {
@@ -57,7 +57,7 @@ proptest! {
             false => format!("{}/{length}", ip(last)),
         }));
         let file = format!("[apps.a]\ncommand = 'a'\nlisten = 0\nallowFrom = ['{}']", words.join(separator));
-        let settings = Folder::new().load(file).unwrap().apps.remove(0).settings;
+        let settings = TestDir::new().load(file).unwrap().apps.remove(0).settings;
         for client in (0..=255).map(ip).chain([Ipv4Addr::new(10, 0, 1, 0)]).map(IpAddr::from) {
             let has = |&(last, length, _): &_| IpNet::new_assert(ip(last).into(), length).contains(&client);
             prop_assert_eq!(settings.allows(client), ranges.iter().any(has), "{}", client);
@@ -67,7 +67,7 @@ proptest! {
     #[test]
     fn no_mistake_in_allow_from_lets_everyone_in(text in soup(ADDRESS, 6)) {
         let file = format!("[apps.a]\ncommand = 'a'\nlisten = 0\nallowFrom = '{text}'");
-        if let Ok(config) = Folder::new().load(file) {
+        if let Ok(config) = TestDir::new().load(file) {
             prop_assert!(!config.apps[0].settings.allows([192, 0, 2, 1].into()) || text.contains("/0"));
         }
     }
@@ -75,7 +75,7 @@ proptest! {
     #[test]
     fn a_line_that_needs_no_shell_has_the_words_that_the_shell_finds(arguments in soup(SHELL, 6)) {
         let line = format!("printf '<%s>' first {arguments}");
-        if let Shape::Plain(words) = shape(&line) {
+        if let LineType::Plain(words) = classify(&line) {
             let shell = process::Command::new("/bin/sh").args(["-c", &line]).output().unwrap();
             let ours: String = words[2..].iter().map(|word| format!("<{word}>")).collect();
             prop_assert_eq!(ours, String::from_utf8_lossy(&shell.stdout));

@@ -1,0 +1,11 @@
+//! Builds a `Config` from files or from flags.
+
+mod addresses;
+mod app_list;
+mod document;
+mod flags;
+mod include;
+mod pattern;
+
+pub use document::{check_text, load};
+pub use flags::{Flags, from_flags};
