@@ -12,17 +12,6 @@ mod state;
 mod supervisor;
 mod sys;
 
-use std::process::ExitCode;
-
-use clap::Parser;
-
-fn main() -> ExitCode {
-    cli::answer_shell();
-    match cli::Cli::parse().execute() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            error.print();
-            error.exit_code()
-        }
-    }
+fn main() -> std::process::ExitCode {
+    cli::main()
 }

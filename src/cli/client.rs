@@ -1,8 +1,9 @@
-//! The commands' end of the control socket. The lock says whether a supervisor runs; one that
-//! runs and does not answer is an error, never a hang.
+//! The client side of the control socket. The lock says whether a supervisor runs. If one runs and
+//! does not answer, the command fails after a timeout.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,47 +11,57 @@ use anyhow::{Context, anyhow};
 
 use super::{Error, Result, output, target};
 use crate::protocol::{Reply, Request, Snapshot};
-use crate::state::{Folder, Holder, Lock};
+use crate::state::{Folder, Lock, LockHolder};
 
-const ANSWER_TIME: Duration = Duration::from_secs(8);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long the lock may be held with no control socket: by a start that is still binding,
 /// or by a command that ends leftovers.
-const START_TIME: Duration = Duration::from_secs(30);
-pub const RETRY: Duration = Duration::from_millis(10);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A supervisor that has just answered.
-pub struct Running {
+pub struct RunningSupervisor {
     pub folder: Folder,
-    pub holder: Holder,
+    pub holder: LockHolder,
     pub snapshot: Snapshot,
 }
 
 /// Asks for the status of `apps`. `None` if no supervisor runs. One that is starting or
 /// exiting is waited for.
-pub fn reach(folder: &Folder, apps: &[String], details: bool) -> Result<Option<Running>> {
+pub fn connect(
+    folder: &Folder,
+    apps: &[String],
+    details: bool,
+) -> Result<Option<RunningSupervisor>> {
     let apps = apps.to_vec();
     let request = Request::Status { apps, details };
     let began = Instant::now();
     while let Some(holder) = Lock::holder(folder).with_context(|| target::unusable(folder))? {
-        if let Some(mut replies) = Replies::to(&request, folder, holder, Some(ANSWER_TIME))?
+        if let Some(mut replies) = Replies::to(&request, folder, holder, Some(REPLY_TIMEOUT))?
             && let Some(Reply::Snapshot(snapshot)) = replies.next()?
         {
             let folder = folder.clone();
-            return Ok(Some(Running {
+            return Ok(Some(RunningSupervisor {
                 folder,
                 holder,
                 snapshot,
             }));
         }
-        if began.elapsed() > START_TIME {
-            return Err(silent(folder, holder, START_TIME));
+        if began.elapsed() > START_TIMEOUT {
+            return Err(timed_out(folder, holder, START_TIMEOUT));
         }
-        thread::sleep(RETRY);
+        thread::sleep(RETRY_INTERVAL);
     }
     Ok(None)
 }
 
-impl Running {
+/// As [`connect`], but it is an error if no supervisor runs.
+pub fn connect_or_fail(file: Option<&Path>, apps: &[String]) -> Result<RunningSupervisor> {
+    let folder = target::supervisor(file)?.ok_or_else(|| target::not_running(None))?;
+    connect(&folder, apps, false)?.ok_or_else(|| target::not_running(Some(&folder)))
+}
+
+impl RunningSupervisor {
     /// The replies may take as long as a drain does. `None` if the supervisor has just gone.
     pub fn send(&self, request: &Request) -> Result<Option<Replies<'_>>> {
         Replies::to(request, &self.folder, self.holder, None)
@@ -60,23 +71,23 @@ impl Running {
 pub struct Replies<'a> {
     stream: BufReader<UnixStream>,
     folder: &'a Folder,
-    holder: Holder,
+    holder: LockHolder,
 }
 
 impl<'a> Replies<'a> {
     fn to(
         request: &Request,
         folder: &'a Folder,
-        holder: Holder,
-        patience: Option<Duration>,
+        holder: LockHolder,
+        timeout: Option<Duration>,
     ) -> Result<Option<Replies<'a>>> {
         let mut line = serde_json::to_vec(request).context("cannot encode the request")?;
         line.push(b'\n');
         let send = || {
-            let Some(mut stream) = folder.connect_control(ANSWER_TIME)? else {
+            let Some(mut stream) = folder.connect_control(REPLY_TIMEOUT)? else {
                 return Ok(None);
             };
-            stream.set_read_timeout(patience)?;
+            stream.set_read_timeout(timeout)?;
             stream.write_all(&line)?;
             let stream = BufReader::new(stream);
             Ok(Some(Replies {
@@ -85,7 +96,7 @@ impl<'a> Replies<'a> {
                 holder,
             }))
         };
-        send().or_else(|error| gone_or_broken(error, folder, holder))
+        send().or_else(|error| none_if_closed(error, folder, holder))
     }
 
     /// `None` when the supervisor has closed the connection. Progress is printed, and a
@@ -95,7 +106,7 @@ impl<'a> Replies<'a> {
         loop {
             let mut line = Vec::new();
             if let Err(error) = self.stream.read_until(b'\n', &mut line) {
-                return gone_or_broken(error, folder, holder);
+                return none_if_closed(error, folder, holder);
             }
             if !line.ends_with(b"\n") {
                 return Ok(None);
@@ -107,11 +118,8 @@ impl<'a> Replies<'a> {
                 Reply::Progress(progress) => output::note(progress),
                 Reply::Refused(reason) => return Err(anyhow!(reason).into()),
                 Reply::UnknownApp { name, nearest } => {
-                    return Err(Error::unknown_app(
-                        &name,
-                        nearest.as_deref(),
-                        folder.source(),
-                    ));
+                    let source = folder.source();
+                    return Err(Error::unknown_app(&name, nearest.as_deref(), source));
                 }
                 reply => return Ok(Some(reply)),
             }
@@ -119,10 +127,12 @@ impl<'a> Replies<'a> {
     }
 }
 
-fn gone_or_broken<T>(error: io::Error, folder: &Folder, holder: Holder) -> Result<Option<T>> {
+fn none_if_closed<T>(error: io::Error, folder: &Folder, holder: LockHolder) -> Result<Option<T>> {
     match error.kind() {
         ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Ok(None),
-        ErrorKind::WouldBlock | ErrorKind::TimedOut => Err(silent(folder, holder, ANSWER_TIME)),
+        ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+            Err(timed_out(folder, holder, REPLY_TIMEOUT))
+        }
         _ => Err(anyhow!(
             "cannot reach zso ({holder}) for {}: {error}",
             folder.source()
@@ -131,7 +141,7 @@ fn gone_or_broken<T>(error: io::Error, folder: &Folder, holder: Holder) -> Resul
     }
 }
 
-fn silent(folder: &Folder, holder: Holder, waited: Duration) -> Error {
+fn timed_out(folder: &Folder, holder: LockHolder, waited: Duration) -> Error {
     Error::Failed(anyhow!(
         "zso ({holder}) for {} did not answer within {} s\n  \
          if it is suspended, send it CONT; if it hangs, send it KILL and run `zso stop`",

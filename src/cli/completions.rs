@@ -6,11 +6,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use clap::{Arg, Command, CommandFactory, ValueEnum};
+use clap::{Arg, Command, ValueEnum};
 use clap_complete::env::{Bash, Elvish, EnvCompleter, Fish, Powershell, Zsh};
 use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate};
 
-use super::{Cli, Result, output, target};
+use super::{Result, output, target};
 
 /// Set by the script, to the name of its shell.
 const VARIABLE: &str = "ZSO_COMPLETE";
@@ -43,36 +43,35 @@ pub fn execute(shell: Shell) -> Result {
 }
 
 /// If the script is what called zso, prints the candidates and exits.
-pub fn answer_shell() {
-    let definition = || Cli::command().mut_subcommands(with_app_names);
+pub fn complete_if_asked(zso: fn() -> Command) {
+    let complete_apps = move |argument: Arg| match argument.get_value_names() {
+        Some([name]) if name == "APP" => {
+            argument.add(ArgValueCandidates::new(move || app_names(zso())))
+        }
+        _ => argument,
+    };
+    let definition = || zso().mut_subcommands(|command| command.mut_args(complete_apps));
     CompleteEnv::with_factory(definition)
         .var(VARIABLE)
         .complete();
 }
 
-fn with_app_names(command: Command) -> Command {
-    command.mut_args(|argument: Arg| match argument.get_value_names() {
-        Some([name]) if name == "APP" => argument.add(ArgValueCandidates::new(app_names)),
-        _ => argument,
-    })
-}
-
-/// None if the file is bad: a Tab is no place for an error.
-fn app_names() -> Vec<CompletionCandidate> {
-    let folder = target::supervisor(named_file().as_deref()).ok().flatten();
+/// Empty if the file is bad, because completion must not print errors.
+fn app_names(zso: Command) -> Vec<CompletionCandidate> {
+    let folder = target::supervisor(named_file(zso).as_deref())
+        .ok()
+        .flatten();
     let config = folder.and_then(|folder| target::load(&folder).ok()?);
     let apps = config.iter().flat_map(target::app_names);
     apps.map(CompletionCandidate::new).collect()
 }
 
 /// The `--config` of the line that is being completed, which follows the first `--`.
-fn named_file() -> Option<PathBuf> {
+fn named_file(zso: Command) -> Option<PathBuf> {
     let line = env::args_os().skip_while(|word| word != "--").skip(1);
     // bash makes a word of the sign in --config=FILE.
     let line: Vec<OsString> = line.filter(|word| word != "=").collect();
-    let parsed = Cli::command()
-        .ignore_errors(true)
-        .try_get_matches_from(line);
+    let parsed = zso.ignore_errors(true).try_get_matches_from(line);
     let file: PathBuf = parsed.ok()?.remove_one("config")?;
     Some(match file.strip_prefix("~") {
         Ok(below) => env::home_dir()?.join(below),

@@ -1,17 +1,16 @@
-//! The ways in which a command ends badly, each with its exit code.
+//! The errors of a command, and their exit codes.
 
 use std::process::ExitCode;
 
-use super::output;
 use crate::config;
-use crate::state::Source;
+use crate::state::ConfigSource;
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
 #[derive(Debug)]
 pub enum Error {
     Failed(anyhow::Error),
-    /// A failure that has been told already.
+    /// A failure that has already been printed.
     Reported,
     /// Bad usage or a bad file.
     Usage(String),
@@ -19,21 +18,12 @@ pub enum Error {
 }
 
 impl Error {
-    pub fn unknown_app(name: &str, nearest: Option<&str>, source: &Source) -> Error {
+    pub fn unknown_app(name: &str, nearest: Option<&str>, source: &ConfigSource) -> Error {
         let hint = match nearest {
             Some(nearest) => format!("did you mean {nearest:?}?"),
             None => "`zso status` lists the apps".into(),
         };
         Error::Usage(format!("no app {name:?} for {source}\n  {hint}"))
-    }
-
-    pub fn print(&self) {
-        match self {
-            Error::Failed(error) => output::error(format_args!("{error:#}")),
-            Error::Usage(message) => output::error(message),
-            Error::NotRunning(message) => output::note(message),
-            Error::Reported => {}
-        }
     }
 
     pub fn exit_code(&self) -> ExitCode {

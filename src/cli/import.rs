@@ -8,7 +8,7 @@ use super::{Result, output};
 use crate::import::import;
 
 #[derive(Debug, Args)]
-pub struct Arguments {
+pub struct ImportArgs {
     /// An inetd.conf, an xinetd file or folder, or a zero.config
     #[arg(value_name = "FILE")]
     file: PathBuf,
@@ -22,7 +22,7 @@ pub struct Arguments {
     command: Vec<String>,
 }
 
-pub fn execute(arguments: Arguments) -> Result {
+pub fn execute(arguments: ImportArgs) -> Result {
     let imported = import(&arguments.file, &arguments.command, &arguments.etc)?;
     imported.warnings.iter().for_each(output::warning);
     output::result(&imported.toml)

@@ -1,5 +1,5 @@
-//! What `zso start` and `zso run` share: the settings to start with, and a supervisor's life
-//! from taking the lock to releasing it.
+//! What `zso start` and `zso run` share: finding the configuration, and running a supervisor from
+//! taking the lock to releasing it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
@@ -12,21 +12,21 @@ use anyhow::Context;
 use super::{Error, Result, leftovers, target};
 use crate::config::{self, Config, Flags};
 use crate::process;
-use crate::state::{Folder, Lock, Logs, Mode, Source};
+use crate::state::{ConfigSource, Folder, Lock, Logs, RunMode};
 use crate::supervisor::Supervisor;
 
-const FLUSH_TIME: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 const TAGS: u64 = 1 << 30;
 
 /// What is to be started.
-pub struct Plan {
+pub struct LaunchTarget {
     pub folder: Folder,
     /// The settings, if flags gave them.
     given: Option<Config>,
 }
 
-impl Plan {
-    pub fn new(file: Option<&Path>, flags: Flags) -> Result<Plan> {
+impl LaunchTarget {
+    pub fn new(file: Option<&Path>, flags: Flags) -> Result<LaunchTarget> {
         if flags.listen.is_empty() {
             let by_flags = target::flags_supervisor()?;
             if let Some(folder) = &by_flags {
@@ -34,24 +34,18 @@ impl Plan {
                 leftovers::clear(folder)?;
             }
             let folder = target::file(file)?.or(by_flags);
-            return Ok(Plan::of(folder.ok_or_else(target::no_file)?));
+            let (folder, given) = (folder.ok_or_else(target::no_file)?, None);
+            return Ok(LaunchTarget { folder, given });
         }
         if file.is_some() {
             let message = "--config and --listen exclude each other: give a file or one app";
             return Err(Error::Usage(message.into()));
         }
         let dir = target::working_directory()?;
-        Ok(Plan {
+        Ok(LaunchTarget {
             given: Some(config::from_flags(&flags, &dir)?),
-            folder: target::folder(Source::Flags(dir))?,
+            folder: target::folder(ConfigSource::Flags(dir))?,
         })
-    }
-
-    pub fn of(folder: Folder) -> Plan {
-        Plan {
-            folder,
-            given: None,
-        }
     }
 
     pub fn has_flags(&self) -> bool {
@@ -68,15 +62,15 @@ impl Plan {
 }
 
 /// A supervisor that has the lock and all its sockets.
-pub struct Launched {
+pub struct LaunchedSupervisor {
     supervisor: Supervisor,
-    tenure: Tenure,
+    cleanup: Cleanup,
     /// What was done about the leftovers of a killed supervisor.
     pub cleared: Option<String>,
 }
 
-/// What has to be given up after the supervisor itself is gone.
-struct Tenure {
+/// What must be released after the supervisor has been dropped.
+struct Cleanup {
     folder: Folder,
     lock: Rc<Lock>,
     logs: Logs,
@@ -84,7 +78,11 @@ struct Tenure {
 }
 
 /// `None` if another process has the lock. After an error nothing is bound.
-pub fn launch(config: Config, folder: &Folder, mode: Mode) -> anyhow::Result<Option<Launched>> {
+pub fn launch(
+    config: Config,
+    folder: &Folder,
+    mode: RunMode,
+) -> anyhow::Result<Option<LaunchedSupervisor>> {
     let unusable = || target::unusable(folder);
     folder.create().map_err(|error| {
         let way_out = "set ZSO_STATE_DIR to a folder that this user can write to";
@@ -99,61 +97,61 @@ pub fn launch(config: Config, folder: &Folder, mode: Mode) -> anyhow::Result<Opt
 
     let logs = Logs::new(folder.clone(), mode);
     logs.install().map_err(anyhow::Error::msg)?;
-    if mode == Mode::Background {
+    if mode == RunMode::Background {
         let logs = logs.clone();
         panic::set_hook(Box::new(move |panic| {
             log::error!("{panic}");
-            logs.flush(FLUSH_TIME);
+            logs.flush(FLUSH_TIMEOUT);
         }));
     }
     let lock = Rc::new(lock);
     let supervisor = Supervisor::new(config, folder.clone(), Rc::clone(&lock), logs.clone(), tag);
     let folder = folder.clone();
-    let tenure = Tenure {
+    let cleanup = Cleanup {
         folder,
         lock,
         logs,
         tag,
     };
     match supervisor {
-        Ok(supervisor) => Ok(Some(Launched {
+        Ok(supervisor) => Ok(Some(LaunchedSupervisor {
             supervisor,
-            tenure,
+            cleanup,
             cleared,
         })),
         Err(error) => {
-            tenure.end();
+            cleanup.end();
             Err(error)
         }
     }
 }
 
-impl Launched {
+impl LaunchedSupervisor {
     /// Returns when the supervisor has stopped. An error has gone to the log.
     pub fn serve(self) -> Result {
         if let Some(message) = self.cleared {
             log::warn!("{message}");
         }
-        let source = self.tenure.folder.source();
+        let source = self.cleanup.folder.source();
         log::info!("started (pid {}) for {source}", this_process::id());
         let outcome = self.supervisor.run();
         match &outcome {
             Ok(()) => log::info!("stopped"),
             Err(error) => {
                 log::error!("error: {error:#}");
-                process::clear_leftovers(self.tenure.tag);
+                process::clear_leftovers(self.cleanup.tag);
             }
         }
-        self.tenure.end();
+        self.cleanup.end();
         outcome.map_err(|_| Error::Reported)
     }
 }
 
-impl Tenure {
+impl Cleanup {
     fn end(self) {
         // A socket that stays is dead, and the next start replaces it.
         let _ = self.folder.remove_control();
-        self.logs.flush(FLUSH_TIME);
+        self.logs.flush(FLUSH_TIMEOUT);
         self.lock.release();
     }
 }

@@ -1,4 +1,4 @@
-//! Clearing up after a supervisor that was killed. Only the holder of its lock does that.
+//! Cleans up after a supervisor that was killed. Only the holder of the lock may do that.
 
 use anyhow::Context;
 

@@ -13,14 +13,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::output::{self, DIM};
 use super::{Result, client, target};
-use crate::state::text::Screen;
-use crate::state::{Folder, Reader, Source};
+use crate::state::text::EscapeFilter;
+use crate::state::{ConfigSource, Folder, LogReader};
 
 const LINES_BEFORE_FOLLOWING: usize = 10;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Args)]
-pub struct Arguments {
+pub struct LogsArgs {
     /// The app [default: all apps and zso itself, merged by time]
     app: Option<String>,
 
@@ -33,23 +33,25 @@ pub struct Arguments {
     lines: Option<usize>,
 }
 
-pub fn execute(file: Option<&Path>, arguments: Arguments) -> Result {
+pub fn execute(file: Option<&Path>, arguments: LogsArgs) -> Result {
     let folder = match target::supervisor(file)? {
         Some(folder) => folder,
-        None => Some(target::folder(Source::Flags(target::working_directory()?))?)
-            .filter(|folder| folder.path().exists())
-            .ok_or_else(target::no_file)?,
+        None => Some(target::folder(ConfigSource::Flags(
+            target::working_directory()?,
+        ))?)
+        .filter(|folder| folder.path().exists())
+        .ok_or_else(target::no_file)?,
     };
     match &arguments.app {
-        Some(app) if !Reader::has_log(&folder, app) => check_app(&folder, app)?,
+        Some(app) if !LogReader::has_log(&folder, app) => check_app(&folder, app)?,
         // Tell a mistyped file from one that has not been started.
         None if !folder.path().exists() => drop(target::load(&folder)?),
         _ => {}
     }
-    let mut reader = Reader::new(&folder, arguments.app.as_deref());
+    let mut reader = LogReader::new(&folder, arguments.app.as_deref());
     let mut printer = Printer {
         stdout: BufWriter::with_capacity(64 << 10, io::stdout().lock()),
-        screen: Screen::of_stdout(),
+        filter: EscapeFilter::of_stdout(),
         printed: 0,
     };
     match print(&mut reader, &mut printer, &arguments) {
@@ -68,7 +70,7 @@ pub fn execute(file: Option<&Path>, arguments: Arguments) -> Result {
 /// An app with no log may not have run yet, or may be mistyped.
 fn check_app(folder: &Folder, app: &str) -> Result {
     let names = [app.to_owned()];
-    if client::reach(folder, &names, false)?.is_some() {
+    if client::connect(folder, &names, false)?.is_some() {
         return Ok(());
     }
     let config = target::load(folder)?;
@@ -76,7 +78,7 @@ fn check_app(folder: &Folder, app: &str) -> Result {
     target::check_names(&names, &known, folder.source())
 }
 
-fn print(reader: &mut Reader, printer: &mut Printer, arguments: &Arguments) -> io::Result<()> {
+fn print(reader: &mut LogReader, printer: &mut Printer, arguments: &LogsArgs) -> io::Result<()> {
     let default = arguments.follow.then_some(LINES_BEFORE_FOLLOWING);
     if let Some(count) = arguments.lines.or(default) {
         // The last lines of all logs together are among the last lines of each.
@@ -94,7 +96,7 @@ fn print(reader: &mut Reader, printer: &mut Printer, arguments: &Arguments) -> i
     printer.stdout.flush()?;
 
     let mut pause = Duration::ZERO;
-    while arguments.follow && stdout_outlasts(pause) {
+    while arguments.follow && sleep_while_stdout_is_open(pause) {
         let (began, before) = (Instant::now(), printer.printed);
         reader.read(|line| printer.line(line))?;
         printer.stdout.flush()?;
@@ -108,7 +110,7 @@ fn print(reader: &mut Reader, printer: &mut Printer, arguments: &Arguments) -> i
 }
 
 /// Sleeps, unless the reader of stdout goes away, as `head` does.
-fn stdout_outlasts(pause: Duration) -> bool {
+fn sleep_while_stdout_is_open(pause: Duration) -> bool {
     let stdout = io::stdout();
     let mut hang_up = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
     poll(
@@ -119,16 +121,16 @@ fn stdout_outlasts(pause: Duration) -> bool {
 
 struct Printer {
     stdout: BufWriter<StdoutLock<'static>>,
-    screen: Screen,
+    filter: EscapeFilter,
     printed: u64,
 }
 
 impl Printer {
     fn line(&mut self, line: &[u8]) -> io::Result<()> {
         self.printed += 1;
-        let line = self.screen.show(line);
+        let line = self.filter.show(line);
         match memchr::memchr(b' ', &line) {
-            Some(end) if self.screen == Screen::Coloured => {
+            Some(end) if self.filter == EscapeFilter::Coloured => {
                 let time = String::from_utf8_lossy(&line[..end]);
                 write!(self.stdout, "{DIM}{time}{DIM:#}")?;
                 self.stdout.write_all(&line[end..])

@@ -4,14 +4,14 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::Context;
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_mangen::Man;
 
-use super::{Cli, Result, output};
+use super::{Result, output};
 
-pub fn execute(dir: &Path) -> Result {
+pub fn execute(zso: Command, dir: &Path) -> Result {
     // roff would join the lines of the closing text, which are laid out by hand.
-    let zso = Cli::command().disable_help_subcommand(true);
+    let zso = zso.disable_help_subcommand(true);
     let closing = zso.get_after_help().map(ToString::to_string);
     let mut zso = zso.after_help(None::<&str>);
     zso.build();

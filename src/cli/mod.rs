@@ -1,6 +1,7 @@
 //! The commands. Results go to stdout and messages to stderr, and a command that changes
 //! something says for which file.
 
+mod app_command;
 mod check;
 mod client;
 mod completions;
@@ -11,7 +12,6 @@ mod launch;
 mod leftovers;
 mod logs;
 mod man;
-mod order;
 mod output;
 mod reload;
 mod run;
@@ -21,12 +21,12 @@ mod stop;
 mod target;
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand, ValueHint};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueHint};
 
 use crate::config::Flags;
 use crate::protocol::Order;
-pub use completions::answer_shell;
 use error::{Error, Result};
 
 const AFTER_HELP: &str = "\
@@ -45,24 +45,24 @@ Exit codes: 0 done, 1 failed, 2 bad usage or bad file, 3 not running";
 /// Starts any server on its first connection, and stops it when it is idle
 #[derive(Debug, Parser)]
 #[command(name = "zso", version, max_term_width = 100, after_help = AFTER_HELP)]
-pub struct Cli {
+struct Cli {
     /// The file [default: zso.toml here or in a parent directory, else /etc/zso/zso.toml]
     #[arg(short, long, global = true, value_name = "FILE", display_order = 100)]
     config: Option<PathBuf>,
 
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Debug, Subcommand)]
-enum Command {
+enum CliCommand {
     /// Start zso in the background, or put stopped apps back in service
     ///
     /// Returns once every socket listens. No app runs until its first client comes. A start that
     /// fails leaves nothing running or bound.
     #[command(override_usage = "zso start [OPTIONS] [APP]...\n       \
                                 zso start --listen <ADDR> [OPTIONS] -- <COMMAND>...")]
-    Start(start::Arguments),
+    Start(start::StartArgs),
 
     /// Run zso in the foreground, printing the apps' output
     ///
@@ -76,19 +76,19 @@ enum Command {
     ///
     /// Connections that are open or queued are served first. With no APP, returns when every
     /// process is gone and the ports are free.
-    Stop(stop::Arguments),
+    Stop(stop::StopArgs),
 
     /// Show the state of all apps, or the details of some
     #[command(visible_alias = "list")]
-    Status(status::Arguments),
+    Status(status::StatusArgs),
 
     /// Start apps now, and wait until they are ready
-    Wake(Apps),
+    Wake(AppNames),
 
     /// Drain and stop apps now; the next client wakes them
     Sleep {
         #[command(flatten)]
-        apps: Apps,
+        apps: AppNames,
 
         /// Do not wait for connections to finish
         #[arg(long)]
@@ -116,7 +116,7 @@ enum Command {
     Reload,
 
     /// Print the apps' output, with zso's events in between
-    Logs(logs::Arguments),
+    Logs(logs::LogsArgs),
 
     /// Check the file, and that its commands and directories exist; start nothing
     Check,
@@ -125,7 +125,7 @@ enum Command {
     ///
     /// The services keep their addresses and their clients. A restriction that cannot be carried
     /// over is an error, and any other setting that is dropped is a warning.
-    Import(import::Arguments),
+    Import(import::ImportArgs),
 
     /// Write a zso.toml for the project in this directory
     ///
@@ -153,42 +153,53 @@ enum Command {
 }
 
 #[derive(Debug, Args)]
-struct Apps {
+struct AppNames {
     /// Names from the file
     #[arg(value_name = "APP", required = true)]
     apps: Vec<String>,
 }
 
+pub fn main() -> ExitCode {
+    completions::complete_if_asked(Cli::command);
+    let Err(error) = Cli::parse().execute() else {
+        return ExitCode::SUCCESS;
+    };
+    output::failure(&error);
+    error.exit_code()
+}
+
 impl Cli {
-    pub fn execute(self) -> Result {
-        if let Command::Start(_) | Command::Run(_) = self.command {
+    fn execute(self) -> Result {
+        if let CliCommand::Start(_) | CliCommand::Run(_) = self.command {
             crate::sys::heap::tune();
         }
         let file = self.config.as_deref();
         match self.command {
-            Command::Start(arguments) => start::execute(file, arguments),
-            Command::Run(flags) => run::execute(file, flags),
-            Command::Stop(arguments) => stop::execute(file, arguments),
-            Command::Status(arguments) => status::execute(file, arguments),
-            Command::Wake(Apps { apps }) => order::execute(file, Order::Wake, apps),
-            Command::Sleep { apps, now } => order::execute(file, Order::Sleep { now }, apps.apps),
-            Command::Restart { apps, now } => order::execute(file, Order::Restart { now }, apps),
-            Command::Reload => reload::execute(file),
-            Command::Logs(arguments) => logs::execute(file, arguments),
-            Command::Init(arguments) => init::execute(file, arguments),
-            Command::Completions { shell } => completions::execute(shell),
-            Command::Schema => output::result(&crate::config::json_schema()),
-            Command::Man { dir } => man::execute(&dir),
-            Command::Check => check::execute(file),
-            Command::Import(arguments) => import::execute(arguments),
+            CliCommand::Start(arguments) => start::execute(file, arguments),
+            CliCommand::Run(flags) => run::execute(file, flags),
+            CliCommand::Stop(arguments) => stop::execute(file, arguments),
+            CliCommand::Status(arguments) => status::execute(file, arguments),
+            CliCommand::Wake(AppNames { apps }) => app_command::execute(file, Order::Wake, apps),
+            CliCommand::Sleep { apps, now } => {
+                app_command::execute(file, Order::Sleep { now }, apps.apps)
+            }
+            CliCommand::Restart { apps, now } => {
+                app_command::execute(file, Order::Restart { now }, apps)
+            }
+            CliCommand::Reload => reload::execute(file),
+            CliCommand::Logs(arguments) => logs::execute(file, arguments),
+            CliCommand::Init(arguments) => init::execute(file, arguments),
+            CliCommand::Completions { shell } => completions::execute(shell),
+            CliCommand::Schema => output::result(&crate::config::json_schema()),
+            CliCommand::Man { dir } => man::execute(Cli::command(), &dir),
+            CliCommand::Check => check::execute(file),
+            CliCommand::Import(arguments) => import::execute(arguments),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

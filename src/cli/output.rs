@@ -9,7 +9,7 @@ use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
 use log::Level;
 
-use super::Result;
+use super::{Error, Result};
 use crate::state::{journal, text};
 
 pub const PLAIN: Style = Style::new();
@@ -19,8 +19,8 @@ pub const RED: Style = AnsiColor::Red.on_default();
 pub const GREEN: Style = AnsiColor::Green.on_default();
 pub const YELLOW: Style = AnsiColor::Yellow.on_default();
 
-/// `text` ends with its own newline. It may have styles, so its author has made harmless
-/// whatever came from an app.
+/// `text` ends with its own newline. It may have styles, so the caller must strip the escape
+/// sequences of any text from an app.
 pub fn result(text: &str) -> Result {
     let stdout = io::stdout();
     written(AutoStream::new(stdout, colour(&io::stdout())).write_all(text.as_bytes()))
@@ -37,18 +37,27 @@ pub fn written(outcome: io::Result<()>) -> Result {
 }
 
 pub fn note(message: impl Display) {
-    say(Level::Info, PLAIN, "", message);
+    print_message(Level::Info, PLAIN, "", message);
 }
 
 pub fn warning(message: impl Display) {
-    say(Level::Warn, YELLOW.bold(), "warning: ", message);
+    print_message(Level::Warn, YELLOW.bold(), "warning: ", message);
 }
 
 pub fn error(message: impl Display) {
-    say(Level::Error, RED.bold(), "error: ", message);
+    print_message(Level::Error, RED.bold(), "error: ", message);
 }
 
-fn say(level: Level, style: Style, label: &str, message: impl Display) {
+pub fn failure(failure: &Error) {
+    match failure {
+        Error::Failed(cause) => error(format_args!("{cause:#}")),
+        Error::Usage(message) => error(message),
+        Error::NotRunning(message) => note(message),
+        Error::Reported => {}
+    }
+}
+
+fn print_message(level: Level, style: Style, label: &str, message: impl Display) {
     if journal::receives(io::stderr()) {
         let entries = journal::entries(level, format!("{label}{message}").lines());
         let _ = io::stderr().write_all(entries.as_bytes());

@@ -9,13 +9,12 @@ use crate::protocol::{Reply, Request};
 use crate::state::text;
 
 pub fn execute(file: Option<&Path>) -> Result {
-    let folder = target::supervisor(file)?.ok_or_else(|| target::not_running(None))?;
-    let not_running = || target::not_running(Some(&folder));
-    let running = client::reach(&folder, &[], false)?.ok_or_else(not_running)?;
+    let running = client::connect_or_fail(file, &[])?;
+    let not_running = || target::not_running(Some(&running.folder));
     let mut replies = running.send(&Request::Reload)?.ok_or_else(not_running)?;
     match replies.next()? {
         Some(Reply::Reloaded(summary)) => {
-            let path = text::plain(&folder.source().to_string());
+            let path = text::plain(&running.folder.source().to_string());
             output::result(&format!("reloaded {path}: {summary}\n"))
         }
         Some(Reply::BadFile(error)) => Err(Error::Usage(error)),

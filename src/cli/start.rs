@@ -13,16 +13,16 @@ use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::client::{self, Running};
-use super::launch::{Plan, launch};
-use super::{Result, order, output, status, target};
+use super::client::{self, RunningSupervisor};
+use super::launch::{LaunchTarget, launch};
+use super::{Result, app_command, output, status, target};
 use crate::config::{self, Config, Flags};
 use crate::protocol::Order;
-use crate::state::{Folder, Mode, text};
+use crate::state::{Folder, RunMode, text};
 use crate::sys::daemon::{self, Side};
 
 #[derive(Debug, Args)]
-pub struct Arguments {
+pub struct StartArgs {
     /// Apps to put back in service after `zso stop APP`
     #[arg(value_name = "APP", conflicts_with = "listen")]
     apps: Vec<String>,
@@ -32,67 +32,67 @@ pub struct Arguments {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Report {
+enum StartOutcome {
     Listening {
         cleared: Option<String>,
     },
     /// Another process took the lock first.
-    Lost,
+    LockTaken,
     Failed(String),
 }
 
-pub fn execute(file: Option<&Path>, Arguments { apps, flags }: Arguments) -> Result {
+pub fn execute(file: Option<&Path>, StartArgs { apps, flags }: StartArgs) -> Result {
     if !apps.is_empty()
         && let Some(folder) = target::supervisor(file)?
-        && let Some(running) = client::reach(&folder, &apps, false)?
+        && let Some(running) = client::connect(&folder, &apps, false)?
     {
-        return order::carry_out(&running, Order::Start, apps);
+        return app_command::send(&running, Order::Start, apps);
     }
-    let plan = Plan::new(file, flags)?;
-    let folder = &plan.folder;
+    let launch_target = LaunchTarget::new(file, flags)?;
+    let folder = &launch_target.folder;
     let mut has_waited = false;
     // The winner of a race may yet fail, and then it is this command's turn again.
     loop {
-        if let Some(running) = client::reach(folder, &apps, false)? {
+        if let Some(running) = client::connect(folder, &apps, false)? {
             // One that is stopping will not serve, so this start comes after it.
             if running.snapshot.stopping {
                 if !std::mem::replace(&mut has_waited, true) {
                     output::note(format_args!("waiting for zso ({}) to stop", running.holder));
                 }
-                std::thread::sleep(client::RETRY * 10);
+                std::thread::sleep(client::RETRY_INTERVAL * 10);
                 continue;
             }
-            already_running(&running, &plan);
+            already_running(&running, &launch_target);
             return Ok(());
         }
-        let config = plan.config()?;
+        let config = launch_target.config()?;
         target::check_names(&apps, &target::app_names(&config), folder.source())?;
         let (child, report) = match daemon::fork().context("cannot start a process")? {
             Side::Parent { child, report } => (child, report),
             Side::Child { report } => process::exit(supervise(config, folder, report)),
         };
         match await_report(child, report)? {
-            Report::Listening { cleared } => {
+            StartOutcome::Listening { cleared } => {
                 cleared.into_iter().for_each(output::note);
                 return started(folder, &config);
             }
-            Report::Lost => {}
-            Report::Failed(error) => return Err(anyhow!(error).into()),
+            StartOutcome::LockTaken => {}
+            StartOutcome::Failed(error) => return Err(anyhow!(error).into()),
         }
     }
 }
 
-/// The child's whole life. Returns its exit code.
+/// Runs in the child. Returns its exit code.
 fn supervise(config: Config, folder: &Folder, mut pipe: PipeWriter) -> i32 {
     let launched = daemon::detach()
         .context("cannot detach from the terminal")
-        .and_then(|()| launch(config, folder, Mode::Background));
+        .and_then(|()| launch(config, folder, RunMode::Background));
     let report = match &launched {
-        Ok(Some(launched)) => Report::Listening {
+        Ok(Some(launched)) => StartOutcome::Listening {
             cleared: launched.cleared.clone(),
         },
-        Ok(None) => Report::Lost,
-        Err(error) => Report::Failed(format!("{error:#}")),
+        Ok(None) => StartOutcome::LockTaken,
+        Err(error) => StartOutcome::Failed(format!("{error:#}")),
     };
     // The start holds even if the parent was interrupted meanwhile.
     let _ = pipe.write_all(&serde_json::to_vec(&report).unwrap_or_default());
@@ -104,19 +104,19 @@ fn supervise(config: Config, folder: &Folder, mut pipe: PipeWriter) -> i32 {
 }
 
 /// Unless the child listens, it has exited when this returns.
-fn await_report(child: Pid, mut pipe: PipeReader) -> Result<Report> {
+fn await_report(child: Pid, mut pipe: PipeReader) -> Result<StartOutcome> {
     let mut report = Vec::new();
     pipe.read_to_end(&mut report)
         .context("cannot hear from the new supervisor")?;
     let report = serde_json::from_slice(&report);
-    if !matches!(report, Ok(Report::Listening { .. })) {
+    if !matches!(report, Ok(StartOutcome::Listening { .. })) {
         let _ = waitpid(child, None);
     }
     Ok(report.map_err(|_| anyhow!("zso died while it was starting; `zso logs` may say why"))?)
 }
 
 fn started(folder: &Folder, config: &Config) -> Result {
-    let running = client::reach(folder, &[], false)?;
+    let running = client::connect(folder, &[], false)?;
     let running = running.context("zso stopped right after its start; `zso logs` says why")?;
     let headline = format!("started zso ({}) for {}", running.holder, folder.source());
     let listening = status::listening(&running.snapshot.apps);
@@ -134,12 +134,12 @@ fn started(folder: &Folder, config: &Config) -> Result {
     Ok(())
 }
 
-fn already_running(running: &Running, plan: &Plan) {
-    let (holder, source) = (running.holder, plan.folder.source());
+fn already_running(running: &RunningSupervisor, launch_target: &LaunchTarget) {
+    let (holder, source) = (running.holder, launch_target.folder.source());
     output::note(format_args!(
         "zso is already running ({holder}) for {source}"
     ));
-    if plan.has_flags() {
+    if launch_target.has_flags() {
         output::note("  it keeps the flags that it was started with; `zso stop` stops it");
     }
 }

@@ -7,14 +7,14 @@ use std::thread;
 use anyhow::Context;
 use clap::Args;
 
-use super::client::{self, Running};
-use super::{Result, leftovers, order, output, target};
+use super::client::{self, RunningSupervisor};
+use super::{Result, app_command, leftovers, output, target};
 use crate::protocol::{Order, Request};
 use crate::state::{Lock, text};
 use crate::sys::daemon::ExitWatch;
 
 #[derive(Debug, Args)]
-pub struct Arguments {
+pub struct StopArgs {
     /// Apps to take out of service until `zso start APP`; zso itself goes on
     #[arg(value_name = "APP")]
     apps: Vec<String>,
@@ -24,22 +24,22 @@ pub struct Arguments {
     now: bool,
 }
 
-pub fn execute(file: Option<&Path>, Arguments { apps, now }: Arguments) -> Result {
+pub fn execute(file: Option<&Path>, StopArgs { apps, now }: StopArgs) -> Result {
     if !apps.is_empty() {
-        return order::execute(file, Order::Stop { now }, apps);
+        return app_command::execute(file, Order::Stop { now }, apps);
     }
     let Some(folder) = target::supervisor(file)? else {
-        target::not_running(None).print();
+        output::failure(&target::not_running(None));
         return Ok(());
     };
-    let running = client::reach(&folder, &[], false)?;
+    let running = client::connect(&folder, &[], false)?;
     if let Some(running) = &running {
         shut_down(running, now)?;
     }
     leftovers::clear(&folder)?;
     let source = folder.source();
     match running {
-        Some(Running { holder, .. }) => {
+        Some(RunningSupervisor { holder, .. }) => {
             output::result(&(text::plain(&format!("stopped zso ({holder}) for {source}")) + "\n"))
         }
         None => {
@@ -49,14 +49,14 @@ pub fn execute(file: Option<&Path>, Arguments { apps, now }: Arguments) -> Resul
     }
 }
 
-fn shut_down(running: &Running, now: bool) -> Result {
-    let Running { folder, holder, .. } = running;
+fn shut_down(running: &RunningSupervisor, now: bool) -> Result {
+    let RunningSupervisor { folder, holder, .. } = running;
     let holds_lock = || {
         let found = Lock::holder(folder).with_context(|| target::unusable(folder));
         found.map(|found| found == Some(*holder))
     };
     let exit = holder.pid.and_then(|pid| ExitWatch::open(pid).ok());
-    // While it still has the lock, its pid has not gone to a stranger.
+    // While it still has the lock, its pid has not been reused.
     if !holds_lock()? {
         return Ok(());
     }
@@ -67,7 +67,7 @@ fn shut_down(running: &Running, now: bool) -> Result {
         Some(exit) => exit.wait().context("cannot wait for zso to exit")?,
         None => {
             while holds_lock()? {
-                thread::sleep(client::RETRY);
+                thread::sleep(client::RETRY_INTERVAL);
             }
         }
     }

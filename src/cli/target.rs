@@ -1,5 +1,5 @@
-//! Which supervisor a command is about: the one of the file that `--config` names; else one
-//! that was given flags in this directory; else that of `ZSO_CONFIG` or the nearest zso.toml.
+//! Finds the supervisor that a command is for. In this order: that of the file in `--config`; one
+//! started with flags in this directory; that of `ZSO_CONFIG`; that of the nearest zso.toml.
 //!
 //! A supervisor is found by its state folder, so its file may be broken or gone by now.
 
@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 
 use super::{Error, Result, output};
 use crate::config::{self, Config};
-use crate::state::{Folder, Lock, Source};
+use crate::state::{ConfigSource, Folder, Lock};
 
 pub const FILE_NAME: &str = "zso.toml";
 const SYSTEM_FILE: &str = "/etc/zso/zso.toml";
@@ -34,7 +34,7 @@ pub fn flags_supervisor() -> Result<Option<Folder>> {
     let Ok(dir) = env::current_dir() else {
         return Ok(None);
     };
-    Ok(Some(folder(Source::Flags(dir))?).filter(is_in_use))
+    Ok(Some(folder(ConfigSource::Flags(dir))?).filter(is_in_use))
 }
 
 pub fn file(named: Option<&Path>) -> Result<Option<Folder>> {
@@ -59,7 +59,7 @@ pub fn file(named: Option<&Path>) -> Result<Option<Folder>> {
         output::warning(format_args!("ignoring {path}: it belongs to another user"));
     }
     let system = Path::new(SYSTEM_FILE);
-    let folder = folder(Source::file(system).unwrap_or(Source::File(system.into())))?;
+    let folder = folder(ConfigSource::file(system).unwrap_or(ConfigSource::File(system.into())))?;
     Ok((system.exists() || is_in_use(&folder)).then_some(folder))
 }
 
@@ -75,7 +75,7 @@ pub fn working_directory() -> Result<PathBuf> {
 }
 
 /// The state folder of `source`, which is this user's if it exists.
-pub fn folder(source: Source) -> Result<Folder> {
+pub fn folder(source: ConfigSource) -> Result<Folder> {
     let folder = Folder::of(source).context("cannot find the state folder")?;
     folder.exists().with_context(|| unusable(&folder))?;
     Ok(folder)
@@ -91,7 +91,7 @@ pub fn load(folder: &Folder) -> Result<Option<Config>> {
 }
 
 /// Fails for the first of `names` that is not among `known`.
-pub fn check_names(names: &[String], known: &[&str], source: &Source) -> Result {
+pub fn check_names(names: &[String], known: &[&str], source: &ConfigSource) -> Result {
     match names.iter().find(|name| !known.contains(&name.as_str())) {
         Some(name) => {
             let nearest = config::nearest(name, known.iter().copied());
@@ -122,7 +122,7 @@ pub fn not_running(folder: Option<&Folder>) -> Error {
 }
 
 fn file_folder(path: &Path) -> Result<Folder> {
-    let source = Source::file(path)
+    let source = ConfigSource::file(path)
         .map_err(|error| Error::Usage(format!("cannot read {}: {error}", path.display())))?;
     folder(source)
 }

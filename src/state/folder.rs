@@ -24,25 +24,25 @@ const PRIVATE: u32 = 0o700;
 
 /// Where a supervisor's apps come from. One supervisor serves one source.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Source {
+pub enum ConfigSource {
     /// A file: its canonical folder, and its name as given.
     File(PathBuf),
     /// The command line, in this working directory.
     Flags(PathBuf),
 }
 
-impl Source {
+impl ConfigSource {
     /// The file need not exist. Its own name is not resolved, so a symlink that is pointed
     /// at a new version is still the same source.
-    pub fn file(given: &Path) -> io::Result<Source> {
+    pub fn file(given: &Path) -> io::Result<ConfigSource> {
         let path = path::absolute(given)?;
         let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
-            return Ok(Source::File(path));
+            return Ok(ConfigSource::File(path));
         };
         match folder.canonicalize() {
-            Ok(folder) => Ok(Source::File(folder.join(name))),
+            Ok(folder) => Ok(ConfigSource::File(folder.join(name))),
             // A supervisor can outlive the whole folder.
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Source::File(path)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(ConfigSource::File(path)),
             Err(error) => Err(error),
         }
     }
@@ -50,16 +50,16 @@ impl Source {
     /// The file, if this is one.
     pub fn as_file(&self) -> Option<&Path> {
         match self {
-            Source::File(path) => Some(path),
-            Source::Flags(_) => None,
+            ConfigSource::File(path) => Some(path),
+            ConfigSource::Flags(_) => None,
         }
     }
 
-    /// Such as `blog-zso-1b0c3e6f7d2a9c44`: the words are for people, the hash tells apart.
+    /// Such as `blog-zso-1b0c3e6f7d2a9c44`: the words are for people, and the hash makes it unique.
     fn folder_name(&self) -> String {
         let (kind, path, dir, last) = match self {
-            Source::File(path) => ("file:", path, path.parent(), path.file_stem()),
-            Source::Flags(dir) => ("flags:", dir, Some(&**dir), Some(OsStr::new("flags"))),
+            ConfigSource::File(path) => ("file:", path, path.parent(), path.file_stem()),
+            ConfigSource::Flags(dir) => ("flags:", dir, Some(&**dir), Some(OsStr::new("flags"))),
         };
         let mut name = String::new();
         for word in [dir.and_then(Path::file_name), last].into_iter().flatten() {
@@ -74,11 +74,11 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for ConfigSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Source::File(path) => write!(f, "{}", path.display()),
-            Source::Flags(dir) => write!(f, "the command given in {}", dir.display()),
+            ConfigSource::File(path) => write!(f, "{}", path.display()),
+            ConfigSource::Flags(dir) => write!(f, "the command given in {}", dir.display()),
         }
     }
 }
@@ -93,12 +93,12 @@ pub(super) fn stable_hash(bytes: &[u8]) -> u64 {
 #[derive(Debug, Clone)]
 pub struct Folder {
     path: Arc<Path>,
-    source: Arc<Source>,
+    source: Arc<ConfigSource>,
 }
 
 impl Folder {
     /// The folder of `source` for this user. Nothing is created.
-    pub fn of(source: Source) -> io::Result<Folder> {
+    pub fn of(source: ConfigSource) -> io::Result<Folder> {
         if let Some(dir) = env::var_os("ZSO_STATE_DIR").filter(|dir| !dir.is_empty()) {
             return Ok(Folder::under(&path::absolute(dir)?, source));
         }
@@ -114,7 +114,7 @@ impl Folder {
         })
     }
 
-    pub fn under(root: &Path, source: Source) -> Folder {
+    pub fn under(root: &Path, source: ConfigSource) -> Folder {
         Folder {
             path: root.join(source.folder_name()).into(),
             source: Arc::new(source),
@@ -125,7 +125,7 @@ impl Folder {
         &self.path
     }
 
-    pub fn source(&self) -> &Source {
+    pub fn source(&self) -> &ConfigSource {
         &self.source
     }
 
@@ -181,7 +181,7 @@ impl Folder {
     }
 
     /// `None` if nothing listens. `patience` bounds the connect and each write.
-    pub fn connect_control(&self, patience: Duration) -> io::Result<Option<UnixStream>> {
+    pub fn connect_control(&self, timeout: Duration) -> io::Result<Option<UnixStream>> {
         if !self.exists()? {
             return Ok(None);
         }
@@ -189,7 +189,7 @@ impl Folder {
         let address = SockAddr::unix(short_path(dir.as_fd(), CONTROL.as_ref()))?;
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         // A connect to a full queue waits for as long as a write would.
-        socket.set_write_timeout(Some(patience))?;
+        socket.set_write_timeout(Some(timeout))?;
         match socket.connect(&address) {
             Ok(()) => Ok(Some(socket.into())),
             Err(error) => match error.kind() {
@@ -231,7 +231,7 @@ fn is_writable(dir: &Path) -> bool {
 impl Folder {
     pub(super) fn temporary() -> (tempfile::TempDir, Folder) {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder::under(root.path(), Source::Flags("/srv".into()));
+        let folder = Folder::under(root.path(), ConfigSource::Flags("/srv".into()));
         folder.create().unwrap();
         (root, folder)
     }
@@ -245,10 +245,13 @@ mod tests {
 
     #[test]
     fn each_source_has_its_own_readable_name() {
-        let file = |path: &str| Source::File(path.into()).folder_name();
+        let file = |path: &str| ConfigSource::File(path.into()).folder_name();
         assert!(file("/srv/blog/zso.toml").starts_with("blog-zso-"));
         assert_ne!(file("/srv/blog/zso.toml"), file("/opt/blog/zso.toml"));
-        assert_ne!(file("/srv"), Source::Flags("/srv".into()).folder_name());
+        assert_ne!(
+            file("/srv"),
+            ConfigSource::Flags("/srv".into()).folder_name()
+        );
         assert!(file(&format!("/{0}/{0}", "𐐀".repeat(60))).len() < 255);
         // FNV-1a's published value: a new zso must find the folder of an older one.
         assert_eq!(stable_hash(b"a"), 0xaf63_dc4c_8601_ec8c);
@@ -260,8 +263,8 @@ mod tests {
         let real = dir.path().canonicalize().unwrap();
         symlink(&real, real.join("alias")).unwrap();
         symlink("v2.toml", real.join("zso.toml")).unwrap();
-        let source = Source::file(&real.join("alias/zso.toml")).unwrap();
-        assert_eq!(source, Source::File(real.join("zso.toml")));
+        let source = ConfigSource::file(&real.join("alias/zso.toml")).unwrap();
+        assert_eq!(source, ConfigSource::File(real.join("zso.toml")));
     }
 
     #[test]
@@ -280,7 +283,7 @@ mod tests {
     fn a_dead_control_socket_is_replaced_however_deep_it_lies() {
         let root = tempfile::tempdir().unwrap();
         let deep = root.path().join("d".repeat(200));
-        let folder = Folder::under(&deep, Source::Flags("/srv".into()));
+        let folder = Folder::under(&deep, ConfigSource::Flags("/srv".into()));
         let connects = || folder.connect_control(Duration::from_secs(5)).unwrap();
         assert!(connects().is_none());
 

@@ -24,12 +24,12 @@ pub struct Lock {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Holder {
+pub struct LockHolder {
     /// `None` for a process in a pid namespace that this one cannot see.
     pub pid: Option<NonZeroU32>,
 }
 
-impl fmt::Display for Holder {
+impl fmt::Display for LockHolder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.pid {
             Some(pid) => write!(f, "pid {pid}"),
@@ -81,7 +81,7 @@ impl Lock {
     }
 
     /// Who has the lock now. Not for the holder itself to call.
-    pub fn holder(folder: &Folder) -> io::Result<Option<Holder>> {
+    pub fn holder(folder: &Folder) -> io::Result<Option<LockHolder>> {
         let file = match File::open(path(folder)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             file => file?,
@@ -89,7 +89,7 @@ impl Lock {
         let mut found = whole_file();
         fcntl(file, FcntlArg::F_GETLK(&mut found))?;
         let pid = u32::try_from(found.l_pid).ok().and_then(NonZeroU32::new);
-        Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(Holder { pid }))
+        Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(LockHolder { pid }))
     }
 
     /// Whether a supervisor began here and has not ended cleanly: it runs, or was killed.
@@ -171,6 +171,9 @@ mod tests {
         let other = File::options().write(true).open(path(&folder)).unwrap();
         fcntl(&other, FcntlArg::F_OFD_SETLK(&whole_file())).unwrap();
         assert!(Lock::take(&folder).unwrap().is_none());
-        assert_eq!(Lock::holder(&folder).unwrap(), Some(Holder { pid: None }));
+        assert_eq!(
+            Lock::holder(&folder).unwrap(),
+            Some(LockHolder { pid: None })
+        );
     }
 }

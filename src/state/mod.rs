@@ -4,7 +4,8 @@
 mod folder;
 mod lock;
 mod logs;
+pub mod text;
 
-pub use folder::{Folder, Source};
-pub use lock::{Holder, Lock};
-pub use logs::{Capture, LogName, Logs, Mode, Reader, journal, text};
+pub use folder::{ConfigSource, Folder};
+pub use lock::{Lock, LockHolder};
+pub use logs::{Capture, LogName, LogReader, Logs, RunMode, journal};

@@ -1,15 +1,15 @@
-//! Everything that is known about one app, a fact a line. What does not apply is left out.
+//! Everything that is known about one app, one item per line. What does not apply is left out.
 
 use std::time::Duration;
 
-use super::{memory, style_of};
+use super::table::{memory, style_of};
 use crate::cli::output::{BOLD, DIM};
 use crate::config;
 use crate::protocol::{AppSnapshot, AppState, BreakerState};
 use crate::state::text;
 
 /// A label and its value, which may have several lines or none.
-type Fact<'a> = (&'a str, String);
+type Row<'a> = (&'a str, String);
 
 pub fn render(app: &AppSnapshot) -> String {
     let details = app.details.clone().unwrap_or_default();
@@ -32,23 +32,23 @@ pub fn render(app: &AppSnapshot) -> String {
             instance.state, instance.share
         )
     });
-    let facts = [
+    let rows = [
         ("listen", app.listen.join("\n")),
-        fact("pid", app.pid),
+        row("pid", app.pid),
         ("instances", instances.collect::<Vec<_>>().join("\n")),
-        fact("waiting for", app.waiting_for.as_ref()),
-        fact("says", details.status),
-        fact("up for", uptime.map(Duration::from_secs).map(config::human)),
-        fact("memory", memory(app)),
-        fact("woken by", details.woken_by),
-        fact("kept awake by", details.kept_awake_by),
+        row("waiting for", app.waiting_for.as_ref()),
+        row("says", details.status),
+        row("up for", uptime.map(Duration::from_secs).map(config::human)),
+        row("memory", memory(app)),
+        row("woken by", details.woken_by),
+        row("kept awake by", details.kept_awake_by),
         ("also bound", details.other_ports.join("\n")),
-        fact("starts", online.then_some(app.starts)),
-        fact("connections", online.then_some(connections)),
-        fact("breaker", breaker),
-        fact("last stop", app.last_stop),
-        fact("gave way", details.gave_way),
-        fact("last error", app.last_error.as_ref()),
+        row("starts", online.then_some(app.starts)),
+        row("connections", online.then_some(connections)),
+        row("breaker", breaker),
+        row("last stop", app.last_stop),
+        row("gave way", details.gave_way),
+        row("last error", app.last_error.as_ref()),
         ("last lines", details.last_lines.join("\n")),
     ];
     let settings = details.settings.iter();
@@ -60,29 +60,29 @@ pub fn render(app: &AppSnapshot) -> String {
         "{BOLD}{}{BOLD:#}: {style}{}{style:#}\n",
         app.name, app.state
     );
-    out += &list("  ", &facts);
+    out += &list("  ", &rows);
     if !settings.is_empty() {
         out += &format!("  {DIM}settings{DIM:#}\n{}", list("    ", &settings));
     }
     out
 }
 
-fn fact(label: &str, value: Option<impl ToString>) -> Fact<'_> {
+fn row(label: &str, value: Option<impl ToString>) -> Row<'_> {
     (
         label,
         value.map(|value| value.to_string()).unwrap_or_default(),
     )
 }
 
-fn list(indent: &str, facts: &[Fact]) -> String {
-    let facts = facts.iter().filter(|(_, value)| !value.is_empty());
-    let width = facts
+fn list(indent: &str, rows: &[Row]) -> String {
+    let rows = rows.iter().filter(|(_, value)| !value.is_empty());
+    let width = rows
         .clone()
         .map(|(label, _)| label.len())
         .max()
         .unwrap_or(0);
     let mut out = String::new();
-    for (label, value) in facts {
+    for (label, value) in rows {
         for (index, line) in value.lines().enumerate() {
             let label = if index == 0 { label } else { "" };
             out += &format!(
@@ -98,7 +98,7 @@ fn list(indent: &str, facts: &[Fact]) -> String {
 mod tests {
     use anstream::adapter::strip_str;
 
-    use super::super::example;
+    use super::super::table::example;
     use super::*;
     use crate::protocol::AppDetails;
 

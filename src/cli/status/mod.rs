@@ -7,20 +7,17 @@ mod table;
 use std::io::{self, Write};
 use std::path::Path;
 
-use anstyle::Style;
 use anyhow::Context;
-use bytesize::ByteSize;
 use clap::Args;
 
-use super::output::{self, DIM, GREEN, RED, YELLOW};
-use super::{Result, client, target};
+use super::{Result, client, output, target};
 use crate::config::App;
 use crate::protocol::{AppDetails, AppSnapshot, AppState, BreakerState, Snapshot};
 use crate::state::Folder;
 pub use table::listening;
 
 #[derive(Debug, Args)]
-pub struct Arguments {
+pub struct StatusArgs {
     /// Apps to show in detail [default: a table of all]
     #[arg(value_name = "APP")]
     apps: Vec<String>,
@@ -30,19 +27,17 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn execute(file: Option<&Path>, arguments: Arguments) -> Result {
+pub fn execute(file: Option<&Path>, arguments: StatusArgs) -> Result {
     let folder = target::supervisor(file)?;
     let names = &arguments.apps;
     if let Some(folder) = &folder
-        && let Some(running) = client::reach(folder, names, !names.is_empty())?
+        && let Some(running) = client::connect(folder, names, !names.is_empty())?
     {
         print(&running.snapshot, &arguments)?;
         if names.is_empty() && !arguments.json {
-            let (holder, tally) = (running.holder, tally(&running.snapshot.apps));
-            output::note(format_args!(
-                "zso ({holder}) for {}: {tally}",
-                folder.source()
-            ));
+            let (holder, source) = (running.holder, folder.source());
+            let states = count_states(&running.snapshot.apps);
+            output::note(format_args!("zso ({holder}) for {source}: {states}"));
         }
         if running.snapshot.self_preservation && !arguments.json {
             output::note(
@@ -55,7 +50,7 @@ pub fn execute(file: Option<&Path>, arguments: Arguments) -> Result {
     Err(target::not_running(folder.as_ref()))
 }
 
-fn print(snapshot: &Snapshot, arguments: &Arguments) -> Result {
+fn print(snapshot: &Snapshot, arguments: &StatusArgs) -> Result {
     if arguments.json {
         let json = serde_json::to_string_pretty(snapshot).context("cannot encode the status")?;
         // JSON lets these controls stand in a string, and a terminal would obey them.
@@ -119,7 +114,7 @@ fn offline_app(app: &App, details: bool) -> AppSnapshot {
 }
 
 /// Such as `2 running, 298 asleep`.
-fn tally(apps: &[AppSnapshot]) -> String {
+fn count_states(apps: &[AppSnapshot]) -> String {
     let mut counts: Vec<(AppState, usize)> = Vec::new();
     for app in apps {
         match counts.iter_mut().find(|(state, _)| *state == app.state) {
@@ -135,39 +130,4 @@ fn tally(apps: &[AppSnapshot]) -> String {
         .iter()
         .map(|(state, count)| format!("{count} {state}"));
     counts.collect::<Vec<_>>().join(", ")
-}
-
-fn style_of(state: AppState) -> Style {
-    match state {
-        AppState::Running | AppState::Frozen => GREEN,
-        AppState::Starting | AppState::Draining | AppState::Stopped => YELLOW,
-        AppState::Failing => RED,
-        AppState::Asleep | AppState::Offline => DIM,
-    }
-}
-
-fn memory(app: &AppSnapshot) -> Option<String> {
-    (app.memory_bytes > 0).then(|| ByteSize(app.memory_bytes).to_string())
-}
-
-#[cfg(test)]
-fn example(name: &str) -> AppSnapshot {
-    AppSnapshot {
-        name: name.into(),
-        state: AppState::Running,
-        listen: vec!["127.0.0.1:5000".into()],
-        pid: Some(4250),
-        starts: 3,
-        connections: 212,
-        open: 2,
-        queued: 0,
-        memory_bytes: 40 << 20,
-        breaker: BreakerState::Closed,
-        last_stop: Some(crate::protocol::StopReason::MaxRequests),
-        last_error: None,
-        waiting_for: None,
-        instances: Vec::new(),
-        counters: Default::default(),
-        details: None,
-    }
 }

@@ -4,21 +4,21 @@
 use std::cmp::Reverse;
 
 use anstyle::Style;
+use bytesize::ByteSize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use super::{memory, style_of};
-use crate::cli::output::{BOLD, PLAIN, RED, YELLOW};
-use crate::protocol::AppSnapshot;
+use crate::cli::output::{BOLD, DIM, GREEN, PLAIN, RED, YELLOW};
+use crate::protocol::{AppSnapshot, AppState};
 use crate::state::text;
 
 const GAP: &str = "  ";
 /// One long name or path is cut to this before it costs every row a column.
-const ROOMY: usize = 28;
-const NARROWEST: usize = 8;
-const MOST_LISTED_AT_START: usize = 12;
+const PREFERRED_WIDTH: usize = 28;
+const MIN_WIDTH: usize = 8;
+const MAX_LISTED_AT_START: usize = 12;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum CellType {
     /// Free text, which may be shortened.
     Text,
     State,
@@ -26,30 +26,30 @@ enum Kind {
     Number,
 }
 
-struct Spec {
+struct ColumnSpec {
     title: &'static str,
-    kind: Kind,
+    kind: CellType,
     /// The highest goes first when room is short; 0 always stays.
-    spare: u8,
+    drop_order: u8,
     value: fn(&AppSnapshot) -> Option<String>,
 }
 
 #[rustfmt::skip]
-const SPECS: [Spec; 10] = [
-    Spec { title: "APP",       kind: Kind::Text,   spare: 0, value: |app| Some(app.name.clone()) },
-    Spec { title: "STATE",     kind: Kind::State,  spare: 0, value: |app| Some(app.state.to_string()) },
-    Spec { title: "LISTEN",    kind: Kind::Text,   spare: 0, value: |app| Some(addresses(app)) },
-    Spec { title: "PID",       kind: Kind::Number, spare: 1, value: |app| Some(app.pid?.to_string()) },
-    Spec { title: "STARTS",    kind: Kind::Number, spare: 5, value: |app| Some(app.starts.to_string()) },
-    Spec { title: "CONNS",     kind: Kind::Number, spare: 2, value: |app| Some(app.connections.to_string()) },
-    Spec { title: "OPEN",      kind: Kind::Number, spare: 4, value: |app| Some(app.open.to_string()) },
-    Spec { title: "QUEUED",    kind: Kind::Number, spare: 6, value: |app| Some(app.queued.to_string()) },
-    Spec { title: "MEMORY",    kind: Kind::Number, spare: 3, value: memory },
-    Spec { title: "LAST STOP", kind: Kind::Word,   spare: 7, value: |app| Some(app.last_stop?.to_string()) },
+const COLUMNS: [ColumnSpec; 10] = [
+    ColumnSpec { title: "APP",       kind: CellType::Text,   drop_order: 0, value: |app| Some(app.name.clone()) },
+    ColumnSpec { title: "STATE",     kind: CellType::State,  drop_order: 0, value: |app| Some(app.state.to_string()) },
+    ColumnSpec { title: "LISTEN",    kind: CellType::Text,   drop_order: 0, value: |app| Some(addresses(app)) },
+    ColumnSpec { title: "PID",       kind: CellType::Number, drop_order: 1, value: |app| Some(app.pid?.to_string()) },
+    ColumnSpec { title: "STARTS",    kind: CellType::Number, drop_order: 5, value: |app| Some(app.starts.to_string()) },
+    ColumnSpec { title: "CONNS",     kind: CellType::Number, drop_order: 2, value: |app| Some(app.connections.to_string()) },
+    ColumnSpec { title: "OPEN",      kind: CellType::Number, drop_order: 4, value: |app| Some(app.open.to_string()) },
+    ColumnSpec { title: "QUEUED",    kind: CellType::Number, drop_order: 6, value: |app| Some(app.queued.to_string()) },
+    ColumnSpec { title: "MEMORY",    kind: CellType::Number, drop_order: 3, value: memory },
+    ColumnSpec { title: "LAST STOP", kind: CellType::Word,   drop_order: 7, value: |app| Some(app.last_stop?.to_string()) },
 ];
 
 struct Column {
-    spec: &'static Spec,
+    spec: &'static ColumnSpec,
     cells: Vec<String>,
     /// What the widest cell needs.
     full: usize,
@@ -60,14 +60,14 @@ pub fn render(apps: &[AppSnapshot], room: Option<usize>) -> String {
     if apps.is_empty() {
         return String::new();
     }
-    let mut columns: Vec<_> = SPECS.iter().map(|spec| Column::new(spec, apps)).collect();
+    let mut columns: Vec<_> = COLUMNS.iter().map(|spec| Column::new(spec, apps)).collect();
     if let Some(room) = room {
         fit(&mut columns, room);
     }
     let mut out = row(&columns, |column| (column.spec.title, BOLD));
     for (index, app) in apps.iter().enumerate() {
         out += &row(&columns, |column| match column.spec.kind {
-            Kind::State => (&column.cells[index], style_of(app.state)),
+            CellType::State => (&column.cells[index], style_of(app.state)),
             _ => (&column.cells[index], PLAIN),
         });
     }
@@ -84,8 +84,8 @@ pub fn render(apps: &[AppSnapshot], room: Option<usize>) -> String {
 /// What listens where, for `zso start`.
 pub fn listening(apps: &[AppSnapshot]) -> String {
     let shown = match apps.len() {
-        ..=MOST_LISTED_AT_START => apps,
-        _ => &apps[..MOST_LISTED_AT_START / 2],
+        ..=MAX_LISTED_AT_START => apps,
+        _ => &apps[..MAX_LISTED_AT_START / 2],
     };
     let width = shown.iter().map(|app| app.name.width()).max().unwrap_or(0);
     let mut out = String::new();
@@ -121,7 +121,7 @@ fn waiting_line(app: &AppSnapshot) -> Option<String> {
 }
 
 impl Column {
-    fn new(spec: &'static Spec, apps: &[AppSnapshot]) -> Column {
+    fn new(spec: &'static ColumnSpec, apps: &[AppSnapshot]) -> Column {
         let cell = |app| (spec.value)(app).unwrap_or_else(|| "-".into());
         let cells: Vec<_> = apps.iter().map(cell).collect();
         let widths = cells.iter().map(|cell| cell.width());
@@ -138,19 +138,19 @@ impl Column {
 fn fit(columns: &mut Vec<Column>, room: usize) {
     let total =
         |columns: &[Column]| columns.iter().map(|c| c.width + GAP.len()).sum::<usize>() - GAP.len();
-    let is_text = |column: &&mut Column| column.spec.kind == Kind::Text;
+    let is_text = |column: &&mut Column| column.spec.kind == CellType::Text;
 
     for column in columns.iter_mut().filter(is_text) {
-        column.width = column.full.min(ROOMY);
+        column.width = column.full.min(PREFERRED_WIDTH);
     }
     while total(columns) > room {
-        let most_spare = columns.iter().map(|c| c.spec.spare).max().unwrap_or(0);
-        if most_spare > 0 {
-            columns.retain(|column| column.spec.spare != most_spare);
+        let first_to_drop = columns.iter().map(|c| c.spec.drop_order).max().unwrap_or(0);
+        if first_to_drop > 0 {
+            columns.retain(|column| column.spec.drop_order != first_to_drop);
             continue;
         }
         match columns.iter_mut().filter(is_text).max_by_key(|c| c.width) {
-            Some(widest) if widest.width > NARROWEST => widest.width -= 1,
+            Some(widest) if widest.width > MIN_WIDTH => widest.width -= 1,
             _ => break,
         }
     }
@@ -169,7 +169,7 @@ fn row<'a>(columns: &'a [Column], cell: impl Fn(&'a Column) -> (&'a str, Style))
         let text = shorten(text, column.width);
         let padding = " ".repeat(column.width.saturating_sub(text.width()));
         match column.spec.kind {
-            Kind::Number => format!("{padding}{style}{text}{style:#}"),
+            CellType::Number => format!("{padding}{style}{text}{style:#}"),
             _ => format!("{style}{text}{style:#}{padding}"),
         }
     });
@@ -194,11 +194,45 @@ fn shorten(text: &str, width: usize) -> String {
     head.iter().chain(&['…']).chain(tail.iter().rev()).collect()
 }
 
+pub fn style_of(state: AppState) -> Style {
+    match state {
+        AppState::Running | AppState::Frozen => GREEN,
+        AppState::Starting | AppState::Draining | AppState::Stopped => YELLOW,
+        AppState::Failing => RED,
+        AppState::Asleep | AppState::Offline => DIM,
+    }
+}
+
+pub fn memory(app: &AppSnapshot) -> Option<String> {
+    (app.memory_bytes > 0).then(|| ByteSize(app.memory_bytes).to_string())
+}
+
+#[cfg(test)]
+pub fn example(name: &str) -> AppSnapshot {
+    AppSnapshot {
+        name: name.into(),
+        state: AppState::Running,
+        listen: vec!["127.0.0.1:5000".into()],
+        pid: Some(4250),
+        starts: 3,
+        connections: 212,
+        open: 2,
+        queued: 0,
+        memory_bytes: 40 << 20,
+        breaker: crate::protocol::BreakerState::Closed,
+        last_stop: Some(crate::protocol::StopReason::MaxRequests),
+        last_error: None,
+        waiting_for: None,
+        instances: Vec::new(),
+        counters: Default::default(),
+        details: None,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use anstream::adapter::strip_str;
 
-    use super::super::example;
     use super::*;
 
     fn plain(apps: &[AppSnapshot], room: Option<usize>) -> String {

@@ -4,7 +4,9 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use super::{LogName, Logs, Origin, text, timestamp};
+use super::line::{LogName, Origin, timestamp};
+use super::logger::Logs;
+use crate::state::text;
 
 /// A longer line goes on in the next.
 const LONGEST_LINE: usize = 16 << 10;
@@ -63,7 +65,7 @@ impl Capture {
     pub fn last_lines(&self) -> Vec<String> {
         let all = self.last.iter().map(|line| &line[..]);
         let mut lines: Vec<_> = all
-            .chain(worth_keeping(&self.partial))
+            .chain(non_blank(&self.partial))
             .map(|line| text::plain(&String::from_utf8_lossy(line)))
             .collect();
         lines.split_off(lines.len().saturating_sub(LAST_LINES))
@@ -73,7 +75,7 @@ impl Capture {
     fn send(&mut self, logs: &Logs, lines: Vec<u8>, time: usize, prefix: usize) {
         let newest: Vec<_> = lines
             .rsplit(|&byte| byte == b'\n')
-            .filter_map(|line| worth_keeping(line.get(prefix..)?))
+            .filter_map(|line| non_blank(line.get(prefix..)?))
             .take(LAST_LINES)
             .collect();
         self.last.extend(newest.into_iter().rev().map(Box::from));
@@ -109,7 +111,7 @@ fn next_line<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
     })
 }
 
-fn worth_keeping(line: &[u8]) -> Option<&[u8]> {
+fn non_blank(line: &[u8]) -> Option<&[u8]> {
     (!line.trim_ascii().is_empty()).then(|| cut(line, LONGEST_LAST_LINE))
 }
 
@@ -127,14 +129,14 @@ mod tests {
     use std::fs;
     use std::time::Duration;
 
-    use super::super::{Mode, files};
+    use super::super::{RunMode, files};
     use super::*;
     use crate::state::Folder;
 
     /// The lines of the file without their time, and the last lines before `finish`.
     fn capture(pieces: &[&[u8]]) -> (Vec<String>, Vec<String>) {
         let (_root, folder) = Folder::temporary();
-        let logs = Logs::new(folder.clone(), Mode::Background);
+        let logs = Logs::new(folder.clone(), RunMode::Background);
         let mut capture = Capture::new(LogName {
             app: "web".into(),
             size: None,

@@ -7,32 +7,33 @@ use log::Level;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::journal;
+use super::line::{Origin, dropped_line};
 use super::queue::{Chunk, Sink};
-use super::text::Screen;
-use super::{Origin, gap_line, journal};
+use crate::state::text::EscapeFilter;
 
-pub(super) struct Console {
-    stdout: Screen,
+pub(super) struct ConsoleSink {
+    stdout: EscapeFilter,
     stdout_is_journal: bool,
     stderr_is_journal: bool,
 }
 
-impl Console {
-    pub fn new() -> Console {
-        Console {
-            stdout: Screen::of_stdout(),
+impl ConsoleSink {
+    pub fn new() -> ConsoleSink {
+        ConsoleSink {
+            stdout: EscapeFilter::of_stdout(),
             stdout_is_journal: journal::receives(io::stdout()),
             stderr_is_journal: journal::receives(io::stderr()),
         }
     }
 }
 
-impl Sink for Console {
+impl Sink for ConsoleSink {
     fn write(&mut self, batch: Vec<Chunk>) {
         for chunk in batch {
             if chunk.dropped > 0 {
                 let cause = "the console was too slow; `zso logs` reads the files";
-                let mut note = gap_line(&chunk.origin, chunk.dropped, cause);
+                let mut note = dropped_line(&chunk.origin, chunk.dropped, cause);
                 if self.stderr_is_journal {
                     note = journal::entries_of_log(Level::Warn, &note);
                 }
@@ -53,7 +54,7 @@ impl Sink for Console {
     }
 }
 
-/// Goes past the standard library's locks, which a blocked write would hold against the
+/// Bypasses the standard library's lock, because a blocked write would keep it from the
 /// main thread. A console that is gone is no error.
 fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) {
     while !bytes.is_empty() {

@@ -10,8 +10,8 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use super::line::{Origin, count_lines, dropped_line};
 use super::queue::{Chunk, Sink};
-use super::{Origin, count_lines, gap_line};
 use crate::state::Folder;
 use crate::state::folder::stable_hash;
 
@@ -37,13 +37,13 @@ pub(super) fn older_path(path: &Path) -> PathBuf {
     path.with_extension("log.1")
 }
 
-pub(super) struct Files {
+pub(super) struct FileSink {
     folder: Folder,
     /// Logs whose last write failed: how many lines each lacks, and why.
     gaps: HashMap<Origin, (u64, String)>,
 }
 
-impl Sink for Files {
+impl Sink for FileSink {
     fn write(&mut self, mut batch: Vec<Chunk>) {
         batch.sort_by(|a, b| a.origin.name().cmp(b.origin.name()));
         for chunks in batch.chunk_by(|a, b| a.origin == b.origin) {
@@ -59,9 +59,9 @@ impl Sink for Files {
     }
 }
 
-impl Files {
-    pub fn new(folder: Folder) -> Files {
-        Files {
+impl FileSink {
+    pub fn new(folder: Folder) -> FileSink {
+        FileSink {
             folder,
             gaps: HashMap::new(),
         }
@@ -82,10 +82,10 @@ impl Files {
         let before = file.length;
         let mut notes = Vec::new();
         if let Some((count, cause)) = self.gaps.get(origin) {
-            notes.extend(gap_line(origin, *count, cause));
+            notes.extend(dropped_line(origin, *count, cause));
         }
         if chunk.dropped > 0 {
-            notes.extend(gap_line(origin, chunk.dropped, "the disk was too slow"));
+            notes.extend(dropped_line(origin, chunk.dropped, "the disk was too slow"));
         }
         file.append(&mut &notes[..])?;
         file.append(rest).inspect_err(|_| {
@@ -185,7 +185,7 @@ mod tests {
     use super::super::LogName;
     use super::*;
 
-    fn write(files: &mut Files, app: &str, size: u64, lines: &str) {
+    fn write(files: &mut FileSink, app: &str, size: u64, lines: &str) {
         let name = LogName {
             app: app.into(),
             size: NonZeroU64::new(size),
@@ -205,7 +205,7 @@ mod tests {
     fn a_log_rotates_between_lines_and_keeps_one_older_file() {
         let (_root, folder) = Folder::temporary();
         let path = app_path(&folder, "web.v2");
-        let mut files = Files::new(folder);
+        let mut files = FileSink::new(folder);
         write(&mut files, "web.v2", 10, "one\ntwo\nthree\nfor\nfive\n");
         assert_eq!(read(&older_path(&path)), "three\nfor\n");
         assert_eq!(read(&path), "five\n");
@@ -219,7 +219,7 @@ mod tests {
     #[test]
     fn the_longest_names_have_logs_of_their_own() {
         let (_root, folder) = Folder::temporary();
-        let mut files = Files::new(folder.clone());
+        let mut files = FileSink::new(folder.clone());
         for last in ['𐐁', '𐐂'] {
             let name = format!("{}{last}", "𐐀".repeat(63));
             write(&mut files, &name, 4, "old\nnew\n");
@@ -231,7 +231,7 @@ mod tests {
     #[test]
     fn a_deleted_state_folder_is_made_again() {
         let (_root, folder) = Folder::temporary();
-        let mut files = Files::new(folder.clone());
+        let mut files = FileSink::new(folder.clone());
         write(&mut files, "web", 0, "before\n");
         fs::remove_dir_all(folder.path()).unwrap();
         write(&mut files, "web", 0, "after\n");
@@ -242,7 +242,7 @@ mod tests {
     fn a_log_that_could_not_be_written_says_what_it_lacks() {
         let (_root, folder) = Folder::temporary();
         let path = app_path(&folder, "web");
-        let mut files = Files::new(folder);
+        let mut files = FileSink::new(folder);
         fs::create_dir(&path).unwrap();
         write(&mut files, "web", 0, "a\nb\n");
         write(&mut files, "web", 0, "c\n");

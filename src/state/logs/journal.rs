@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use log::Level;
 use nix::sys::stat::fstat;
 
-use super::text;
+use crate::state::text;
 
 /// Whether the stream leads to the journal. The variable alone does not say: it is inherited
 /// by processes whose output goes elsewhere.
@@ -18,7 +18,7 @@ pub fn receives(stream: impl AsFd) -> bool {
 }
 
 /// Puts the priority before each line. No control character is kept: the journal would show
-/// the line as a blob, and after a NUL it would take the app's word for a priority.
+/// the line as a blob, and after a NUL it would read the app's text as a priority.
 pub fn entries<'a>(level: Level, lines: impl Iterator<Item = &'a str>) -> String {
     let priority = match level {
         Level::Error => 3,

@@ -1,7 +1,7 @@
 //! A bounded queue of lines with a writer thread behind it. `push` never waits for I/O.
 //!
-//! Past the cap, those who wrote most lose their oldest lines. So one app's flood does not
-//! push out the last words of another, nor its own.
+//! When the queue is full, the apps that wrote most lose their oldest lines. So a flood from one
+//! app never drops the newest lines of any app.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -10,7 +10,7 @@ use std::{mem, thread};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use super::{Origin, count_lines};
+use super::line::{Origin, count_lines};
 
 const STACK_SIZE: usize = 128 << 10;
 /// A chunk's own size and the allocator's share, so that many short lines count too.
@@ -25,7 +25,7 @@ pub(super) struct Chunk {
 }
 
 impl Chunk {
-    fn weight(&self) -> usize {
+    fn size(&self) -> usize {
         self.lines.len() + CHUNK_OVERHEAD
     }
 }
@@ -36,28 +36,28 @@ pub(super) trait Sink: Send {
 }
 
 #[derive(Clone)]
-pub(super) struct Queue(Arc<Shared>);
+pub(super) struct LogQueue(Arc<QueueInner>);
 
-struct Shared {
+struct QueueInner {
     thread_name: &'static str,
     cap: usize,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     sink: Mutex<Box<dyn Sink>>,
     filled: Condvar,
     emptied: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     chunks: Vec<Chunk>,
-    weight: usize,
+    size: usize,
     has_thread: bool,
     writing: bool,
 }
 
-impl Queue {
-    pub fn new(thread_name: &'static str, cap: usize, sink: impl Sink + 'static) -> Queue {
-        Queue(Arc::new(Shared {
+impl LogQueue {
+    pub fn new(thread_name: &'static str, cap: usize, sink: impl Sink + 'static) -> LogQueue {
+        LogQueue(Arc::new(QueueInner {
             thread_name,
             cap,
             state: Mutex::default(),
@@ -78,34 +78,34 @@ impl Queue {
             lines,
         };
         let mut state = lock(&self.0.state);
-        let parked = state.chunks.is_empty() && !state.writing;
-        state.weight += chunk.weight();
+        let is_waiting = state.chunks.is_empty() && !state.writing;
+        state.size += chunk.size();
         state.chunks.push(chunk);
-        if state.weight > self.0.cap {
-            state.chunks = shed(mem::take(&mut state.chunks), self.0.cap / 2);
-            state.weight = state.chunks.iter().map(Chunk::weight).sum();
+        if state.size > self.0.cap {
+            state.chunks = drop_oldest(mem::take(&mut state.chunks), self.0.cap / 2);
+            state.size = state.chunks.iter().map(Chunk::size).sum();
         }
         self.ensure_thread(&mut state);
         drop(state);
-        if parked {
+        if is_waiting {
             self.0.filled.notify_one();
         }
     }
 
     /// Roughly the bytes that wait for the writer.
-    pub fn weight(&self) -> usize {
-        lock(&self.0.state).weight
+    pub fn size(&self) -> usize {
+        lock(&self.0.state).size
     }
 
     pub fn flush(&self, timeout: Duration) {
         let mut state = lock(&self.0.state);
         self.ensure_thread(&mut state);
-        let busy = |state: &mut State| state.writing || !state.chunks.is_empty();
+        let busy = |state: &mut QueueState| state.writing || !state.chunks.is_empty();
         drop(self.0.emptied.wait_timeout_while(state, timeout, busy));
     }
 
     /// If the machine has no thread to spare, the lines wait and the next call tries again.
-    fn ensure_thread(&self, state: &mut State) {
+    fn ensure_thread(&self, state: &mut QueueState) {
         if state.has_thread || state.chunks.is_empty() {
             return;
         }
@@ -124,7 +124,7 @@ impl Queue {
     }
 }
 
-impl Shared {
+impl QueueInner {
     fn write_forever(&self) {
         let mut sink = lock(&self.sink);
         loop {
@@ -138,7 +138,7 @@ impl Shared {
                 .wait_while(state, |state| state.chunks.is_empty())
                 .unwrap_or_else(PoisonError::into_inner);
             state.writing = true;
-            state.weight = 0;
+            state.size = 0;
             // The list itself goes along, so an idle queue holds no memory.
             let batch = mem::take(&mut state.chunks);
             drop(state);
@@ -153,22 +153,22 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Cuts `chunks` down to about `target`, by allowing every origin the same share of its
 /// newest lines.
-fn shed(chunks: Vec<Chunk>, target: usize) -> Vec<Chunk> {
-    let mut weights = HashMap::<Origin, usize>::new();
+fn drop_oldest(chunks: Vec<Chunk>, target: usize) -> Vec<Chunk> {
+    let mut sizes = HashMap::<Origin, usize>::new();
     for chunk in &chunks {
-        *weights.entry(chunk.origin.clone()).or_default() += chunk.weight();
+        *sizes.entry(chunk.origin.clone()).or_default() += chunk.size();
     }
     let mut share = target;
-    while weights.values().map(|&w| w.min(share)).sum::<usize>() > target {
+    while sizes.values().map(|&w| w.min(share)).sum::<usize>() > target {
         share /= 2;
     }
 
     let mut gaps = HashMap::<Origin, u64>::new();
     let mut kept = Vec::new();
     for mut chunk in chunks {
-        let left = weights.entry(chunk.origin.clone()).or_default();
+        let left = sizes.entry(chunk.origin.clone()).or_default();
         let excess = left.saturating_sub(share);
-        *left -= chunk.weight();
+        *left -= chunk.size();
         let newest = *left == 0;
         if excess >= chunk.lines.len() && !newest {
             *gaps.entry(chunk.origin).or_default() += chunk.dropped + count_lines(&chunk.lines);
@@ -213,13 +213,13 @@ mod tests {
     fn a_stuck_writer_costs_a_flood_its_oldest_lines_and_nobody_their_last_words() {
         const CAP: usize = 64 << 10;
         let (sink, written) = sync_channel(0);
-        let queue = Queue::new("test", CAP, sink);
+        let queue = LogQueue::new("test", CAP, sink);
         for n in 0..20_000 {
             if n == 5_000 {
                 queue.push(app("quiet"), b"panic\n".to_vec());
             }
             queue.push(app("loud"), format!("{n}\n{n}\n").into_bytes());
-            assert!(queue.weight() <= CAP);
+            assert!(queue.size() <= CAP);
         }
         queue.flush(Duration::ZERO);
 

@@ -1,6 +1,6 @@
 //! Reads logs back, merged by time, whether or not a supervisor is writing them.
 //!
-//! A file is known by its identity and not its name, so a rotation neither skips nor repeats
+//! A file is tracked by its inode and not its name, so a rotation neither skips nor repeats
 //! a line. Memory and descriptors stay small however large and many the logs are.
 
 use std::cmp::Reverse;
@@ -19,7 +19,7 @@ const TIME_WIDTH: usize = 24;
 /// Shared among the logs that are merged.
 const BUFFERS: usize = 8 << 20;
 
-pub struct Reader {
+pub struct LogReader {
     folder: Folder,
     /// Whether every log of the folder is wanted, also those still to come.
     all: bool,
@@ -27,11 +27,11 @@ pub struct Reader {
     cursors: Vec<Cursor>,
 }
 
-impl Reader {
+impl LogReader {
     /// Of one app, or else of all apps and the supervisor.
-    pub fn new(folder: &Folder, app: Option<&str>) -> Reader {
+    pub fn new(folder: &Folder, app: Option<&str>) -> LogReader {
         let first = app.map_or_else(|| supervisor_path(folder), |app| app_path(folder, app));
-        Reader {
+        LogReader {
             folder: folder.clone(),
             all: app.is_none(),
             known: BTreeSet::new(),
@@ -92,17 +92,17 @@ impl Reader {
 }
 
 /// The inode, and the time of birth since a new file often gets a deleted one's inode.
-type Identity = (u64, Option<SystemTime>);
+type FileId = (u64, Option<SystemTime>);
 
 /// One of a log's two files.
-struct Part {
+struct LogPart {
     file: File,
-    identity: Identity,
+    id: FileId,
     length: u64,
 }
 
 /// The parts of the log at `path`, older first.
-fn open_parts(path: &Path) -> io::Result<Vec<Part>> {
+fn open_parts(path: &Path) -> io::Result<Vec<LogPart>> {
     let mut parts = Vec::new();
     // In this order a rotation in between shows one file twice, and hides none.
     for path in [path, &older_path(path)] {
@@ -111,12 +111,12 @@ fn open_parts(path: &Path) -> io::Result<Vec<Part>> {
             file => file?,
         };
         let metadata = file.metadata()?;
-        let part = Part {
+        let part = LogPart {
             file,
-            identity: (metadata.ino(), metadata.created().ok()),
+            id: (metadata.ino(), metadata.created().ok()),
             length: metadata.len(),
         };
-        parts.retain(|other: &Part| other.identity != part.identity);
+        parts.retain(|other: &LogPart| other.id != part.id);
         parts.insert(0, part);
     }
     Ok(parts)
@@ -126,9 +126,9 @@ fn open_parts(path: &Path) -> io::Result<Vec<Part>> {
 struct Cursor {
     path: PathBuf,
     /// The file, and how much of it has been read.
-    at: Option<(Identity, u64)>,
+    at: Option<(FileId, u64)>,
     /// The file before that one, which is done with.
-    passed: Option<Identity>,
+    passed: Option<FileId>,
     /// Bytes to read before stopping, so that a read ends though the app writes on.
     budget: u64,
     /// Whole lines, of which `taken` bytes have been passed on.
@@ -149,15 +149,15 @@ impl Cursor {
     }
 
     /// The parts that have not been read to their end, each with the offset to go on from.
-    fn unread(&self) -> io::Result<Vec<(Part, u64)>> {
+    fn unread(&self) -> io::Result<Vec<(LogPart, u64)>> {
         let mut unread = Vec::new();
         for part in open_parts(&self.path)? {
             match self.at {
-                Some((identity, offset)) if identity == part.identity => {
+                Some((id, offset)) if id == part.id => {
                     let truncated = offset > part.length;
                     unread = vec![(part, if truncated { 0 } else { offset })];
                 }
-                _ if self.passed == Some(part.identity) => {}
+                _ if self.passed == Some(part.id) => {}
                 _ => unread.push((part, 0)),
             }
         }
@@ -184,8 +184,8 @@ impl Cursor {
                     .read_at(&mut buffer[..(end - start) as usize], start)?;
                 for newline in memchr::memrchr_iter(b'\n', &buffer[..read]) {
                     if left == 0 {
-                        self.at = Some((part.identity, start + newline as u64 + 1));
-                        self.passed = parts[..index].last().map(|older| older.identity);
+                        self.at = Some((part.id, start + newline as u64 + 1));
+                        self.passed = parts[..index].last().map(|older| older.id);
                         return Ok(());
                     }
                     left -= 1;
@@ -219,11 +219,11 @@ impl Cursor {
             return Ok(Vec::new());
         }
         for (part, offset) in self.unread()? {
-            if let Some((before, _)) = self.at.filter(|&(before, _)| before != part.identity) {
+            if let Some((before, _)) = self.at.filter(|&(before, _)| before != part.id) {
                 self.passed = Some(before);
             }
             let lines = whole_lines(&part, offset, block)?;
-            self.at = Some((part.identity, offset + lines.len() as u64));
+            self.at = Some((part.id, offset + lines.len() as u64));
             if !lines.is_empty() {
                 self.budget = self.budget.saturating_sub(lines.len() as u64);
                 return Ok(lines);
@@ -233,7 +233,7 @@ impl Cursor {
     }
 }
 
-fn whole_lines(part: &Part, offset: u64, mut size: usize) -> io::Result<Vec<u8>> {
+fn whole_lines(part: &LogPart, offset: u64, mut size: usize) -> io::Result<Vec<u8>> {
     loop {
         let mut lines = vec![0; (part.length - offset).min(size as u64) as usize];
         let read = part.file.read_at(&mut lines, offset)?;
@@ -258,7 +258,7 @@ mod tests {
         file.unwrap().write_all(text.as_bytes()).unwrap();
     }
 
-    fn read(reader: &mut Reader) -> String {
+    fn read(reader: &mut LogReader) -> String {
         let mut text = Vec::new();
         reader.read(|line| text.write_all(line)).unwrap();
         String::from_utf8(text).unwrap()
@@ -273,7 +273,7 @@ mod tests {
         append(&older_path(&path), &lines[..2].concat());
         append(&path, &lines[2..].concat());
         for count in 0..6 {
-            let mut reader = Reader::new(&folder, Some("web"));
+            let mut reader = LogReader::new(&folder, Some("web"));
             reader.skip_to_last(count).unwrap();
             assert!(read(&mut reader) == lines[4 - count.min(4)..].concat());
         }
@@ -283,7 +283,7 @@ mod tests {
     fn following_neither_skips_nor_repeats_a_line() {
         let (_root, folder) = Folder::temporary();
         let path = app_path(&folder, "web");
-        let mut reader = Reader::new(&folder, None);
+        let mut reader = LogReader::new(&folder, None);
         assert_eq!(read(&mut reader), "");
         append(&path, "one\ntw");
         assert_eq!(read(&mut reader), "one\n");
@@ -308,6 +308,6 @@ mod tests {
         append(&app_path(&folder, "web"), &(line(2) + &line(5)));
         append(&supervisor_path(&folder), &line(3));
         let expected: String = (1..=5).map(line).collect();
-        assert_eq!(read(&mut Reader::new(&folder, None)), expected);
+        assert_eq!(read(&mut LogReader::new(&folder, None)), expected);
     }
 }

@@ -19,31 +19,31 @@ pub fn count(number: u64, thing: &str) -> String {
     format!("{number} {thing}{ending}")
 }
 
-/// What a stream may be sent.
+/// Which escape sequences are passed on to stdout.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Screen {
+pub enum EscapeFilter {
     /// A file or a pipe, which gets the bytes as the app wrote them.
-    None,
+    Raw,
     Plain,
     Coloured,
 }
 
-impl Screen {
-    pub fn of_stdout() -> Screen {
+impl EscapeFilter {
+    pub fn of_stdout() -> EscapeFilter {
         if !io::stdout().is_terminal() {
-            Screen::None
+            EscapeFilter::Raw
         } else if AutoStream::choice(&io::stdout()) == ColorChoice::Never {
-            Screen::Plain
+            EscapeFilter::Plain
         } else {
-            Screen::Coloured
+            EscapeFilter::Coloured
         }
     }
 
     pub fn show(self, lines: &[u8]) -> Cow<'_, [u8]> {
         let clean = match self {
-            Screen::None => return Cow::Borrowed(lines),
-            Screen::Plain => plain,
-            Screen::Coloured => coloured,
+            EscapeFilter::Raw => return Cow::Borrowed(lines),
+            EscapeFilter::Plain => plain,
+            EscapeFilter::Coloured => coloured,
         };
         let lines = String::from_utf8_lossy(lines);
         let lines: String = lines.lines().map(|line| clean(line) + "\n").collect();
