@@ -108,6 +108,11 @@ impl<'a> Mover<'a> {
                 return holdings.map(|holdings| !holdings.is_empty());
             }
         }
+        // Short of descriptors, zso sees no threads, and must not leave the process behind.
+        ensure!(
+            !inspect::is_live(pid),
+            "cannot list the threads of pid {pid}"
+        );
         Ok(false)
     }
 
