@@ -97,7 +97,11 @@ impl Visit {
         let (asked, ticket) = (self.during.start, self.ticket);
         match self.kind {
             Kind::Request => self.ask(connection, "", asked, rng),
-            Kind::Pause => self.ask(connection, &format!("?pause={}", rng.u8(..)), asked, rng),
+            Kind::Pause => {
+                let pause = rng.u64(..250);
+                let due = asked + Duration::from_millis(pause);
+                self.ask(connection, &format!("?pause={pause}"), due, rng)
+            }
             Kind::Silent => {
                 while stays() && connection.is_silent() {
                     sleep(Duration::from_millis(10));
