@@ -98,6 +98,16 @@ fn with_overlap_the_signal_comes_at_the_handover_and_nobody_waits() {
 }
 
 #[test]
+fn with_overlap_a_recycle_signals_at_the_handover_too() {
+    let (project, web) = serve(SERVER, &format!("{KEYS}\noverlap = true\nmaxRequests = 2"));
+    let mut idle = web.connect();
+    let old = idle.get_and_keep_alive("/").pid();
+    wait_until("the handover", || web.get("/").pid() != old);
+    wait_until("the signal", || project.events("SIGTERM").contains(&old));
+    idle.assert_dropped();
+}
+
+#[test]
 fn a_recycle_still_waits_for_a_calm_moment() {
     let (project, web) = serve(SERVER, &format!("{KEYS}\nmaxRequests = 2"));
     let request = project.request_in_flight(&web);
