@@ -16,6 +16,8 @@ use crate::protocol::{Connection, Stage};
 
 /// A connection that keeps new clients waiting for this long calls the attempt off.
 const ATTEMPT: Duration = Duration::from_millis(500);
+/// So do connections that follow each other for this long, as late handshakes can.
+const LONGEST_ATTEMPT: Duration = Duration::from_millis(750);
 /// The pause after an attempt, which doubles each time.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
@@ -44,12 +46,16 @@ pub struct Drain {
     look_at: Instant,
     /// [`Progress::Overdue`] has been told.
     pub is_reported: bool,
+    /// Another instance takes the new clients.
+    pub has_successor: bool,
 }
 
 /// New clients are steered away.
 #[derive(Debug)]
 struct Attempt {
     began: Instant,
+    /// When the instance was first seen to have taken its queue, as it must before a move too.
+    emptied_at: Option<Instant>,
     handshakes: Handshakes,
 }
 
@@ -87,6 +93,7 @@ impl Drain {
             cursory_until: None,
             look_at: now,
             is_reported: false,
+            has_successor: false,
         }
     }
 
@@ -109,9 +116,12 @@ impl Drain {
                 DrainQuiet::Default if doom.is_brief => Some(SHORT_QUIET),
                 DrainQuiet::Default | DrainQuiet::Set(_) => rules.quiet_limit(),
             },
-            // New clients wait while the app finishes, and a recycle is in no hurry.
+            // With no successor, new clients wait while the app finishes, and a recycle is in no
+            // hurry.
             is_prompt: rules.graceful
-                && (doom.manner > Manner::Calm || self.is_overdue(doom, turn)),
+                && (doom.manner > Manner::Calm
+                    || doom.manner == Manner::Calm && self.has_successor
+                    || self.is_overdue(doom, turn)),
         }
     }
 
@@ -128,10 +138,12 @@ impl Drain {
         self.is_calm
     }
 
-    pub fn begin_attempt(&mut self, now: Instant) {
+    /// `handshakes` is given if new clients have been steered away already.
+    pub fn begin_attempt(&mut self, handshakes: Option<Handshakes>, now: Instant) {
         self.attempt = Some(Attempt {
             began: now,
-            handshakes: Handshakes::since(now),
+            emptied_at: None,
+            handshakes: handshakes.unwrap_or(Handshakes::since(now)),
         });
         self.cursory_until = self.is_calm.then_some(now + INSTANT);
         self.look_at = now;
@@ -211,6 +223,9 @@ impl Drain {
             return Progress::Done;
         };
         let is_handshaking = !was_cursory && attempt.handshakes.remain(connections, now);
+        if clients.waiting == 0 {
+            attempt.emptied_at.get_or_insert(now);
+        }
         let (mut counting, mut is_stuck, mut is_asking) = (0, false, false);
         for connection in terms.work(connections, &self.watch, now) {
             let seen = self.watch.first_seen(connection, now);
@@ -224,7 +239,10 @@ impl Drain {
                     && now < passed.max(attempt.began) + LULL;
             } else {
                 counting += 1;
-                is_stuck |= now >= seen.max(attempt.began) + ATTEMPT;
+                is_stuck |= now >= seen.max(attempt.began) + ATTEMPT
+                    || attempt
+                        .emptied_at
+                        .is_some_and(|at| now >= at + LONGEST_ATTEMPT);
             }
         }
         // An app that has served everyone until the deadline still needs a moment for its queue.

@@ -32,8 +32,21 @@ impl Stall {
         self.stuck_since = (queue.waiting > 0).then(|| self.stuck_since.unwrap_or(now));
     }
 
+    /// The instance could not have taken a client until now.
+    pub fn restart(&mut self, now: Instant) {
+        self.stuck_since = self.stuck_since.and(Some(now));
+    }
+
     pub fn is_served(&self) -> bool {
         self.service == Service::Served
+    }
+
+    /// Whether the instance has never taken a client here, although it has had time to.
+    pub fn is_ignored(&self, now: Instant) -> bool {
+        !self.is_served()
+            && self
+                .stuck_since
+                .is_some_and(|since| now >= since + SHUNNED_PATIENCE)
     }
 
     /// When the queue will have stood still for too long.

@@ -83,3 +83,66 @@ impl StopOrder {
         Some(self.began + BRIEF_HOLD).filter(|&at| matters && at > now)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RETIRE: Event = Event::Retire(Haste::Drain);
+    const WIND_DOWN: Event = Event::WindDown(Haste::Drain);
+
+    /// Three apps, of which the last is asleep.
+    fn order(calls: &[(usize, usize)], haste: Haste, now: Instant) -> StopOrder {
+        StopOrder::new([0, 1, 2].into(), [0, 1].into(), calls.into(), haste, now)
+    }
+
+    #[test]
+    fn an_address_stays_open_until_the_other_apps_have_finished() {
+        let now = Instant::now();
+        let mut order = order(&[], Haste::Drain, now);
+        assert_eq!(
+            order.advance(|_| true, now),
+            [0, 1, 2].map(|app| (app, WIND_DOWN))
+        );
+        assert_eq!(order.advance(|_| true, now), []);
+        assert_eq!(order.advance(|app| app == 1, now), [(1, RETIRE)]);
+        assert_eq!(order.advance(|_| false, now), [(0, RETIRE), (2, RETIRE)]);
+    }
+
+    #[test]
+    fn an_app_drains_only_after_one_that_is_connected_to_it() {
+        let now = Instant::now();
+        let mut order = order(&[(0, 1), (0, 0)], Haste::Drain, now);
+        assert_eq!(
+            order.advance(|_| true, now),
+            [(0, WIND_DOWN), (2, WIND_DOWN)]
+        );
+        assert_eq!(order.deadline(now), None);
+        assert_eq!(order.advance(|_| true, now + BRIEF_HOLD * 100), []);
+        assert_eq!(order.advance(|app| app == 1, now), [(1, RETIRE)]);
+    }
+
+    #[test]
+    fn apps_that_are_connected_in_a_circle_drain_together() {
+        let now = Instant::now();
+        let mut order = order(&[(0, 1), (1, 0)], Haste::Drain, now);
+        assert_eq!(
+            order.advance(|_| true, now),
+            [0, 1, 2].map(|app| (app, WIND_DOWN))
+        );
+    }
+
+    #[test]
+    fn a_brief_stop_keeps_an_app_for_another_only_for_a_few_seconds() {
+        let now = Instant::now();
+        let mut order = order(&[(0, 1)], Haste::Brief, now);
+        order.advance(|_| true, now);
+        let end = now + BRIEF_HOLD;
+        assert_eq!(order.deadline(now), Some(end));
+        assert_eq!(
+            order.advance(|_| true, end),
+            [(1, Event::WindDown(Haste::Brief))]
+        );
+        assert_eq!(order.deadline(end), None);
+    }
+}

@@ -1,7 +1,8 @@
 //! Follows an instance's connections from look to look. The kernel does not say how old one is.
 
-use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
+
+use fnv::{FnvHashMap, FnvHashSet};
 
 use crate::protocol::Connection;
 
@@ -19,7 +20,7 @@ pub struct Clients {
 
 #[derive(Debug, Default)]
 pub struct Watch {
-    first_seen: HashMap<u64, Instant>,
+    first_seen: FnvHashMap<u64, Instant>,
     /// The time of the first look that counts. What was open then may be of any age.
     began: Option<Instant>,
     /// How many clients had arrived at the very first look.
@@ -70,7 +71,7 @@ impl Watch {
 #[derive(Debug)]
 pub struct Handshakes {
     until: Instant,
-    ids: Option<HashSet<u64>>,
+    ids: Option<FnvHashSet<u64>>,
 }
 
 impl Handshakes {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Facts;
 use crate::config::{Handoff, Hook, Settings};
 use crate::policy::breaker::Opening;
-use crate::policy::{Action, Failure, Gate, Notice, Outcome, Turn};
+use crate::policy::{Action, Failure, Gate, Haste, Notice, Outcome, Turn};
 use crate::protocol::{BreakerState, Lane, Sight, StopReason};
 
 /// A trial connection that has not failed after this long has passed.
@@ -20,7 +20,9 @@ impl Facts {
             return;
         };
         let (was_ready, had_failed) = (instance.is_ready(), instance.failure.is_some());
-        let ended = instance.see(sight, alone, self.retiring.is_some(), turn);
+        // After a reload, the sockets' next owner takes the clients that are left.
+        let last = self.retiring > Some(Haste::Gentle);
+        let ended = instance.see(sight, alone, last, turn);
         let (ready, failure) = (instance.is_ready(), instance.failure);
         // An instance that fails every check still lives as long as its lease.
         let is_suspect = self.last_stop == Some(StopReason::Unhealthy)

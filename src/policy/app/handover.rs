@@ -139,8 +139,10 @@ impl Facts {
         let is_unattended = |lane| self.instances[lane].is_none() && sight.waiting(lane) > 0;
         let will_serve = self.will_serve(turn.now)
             && (self.all().next().is_some() || self.want().is_some() || self.cleaning > 0);
+        let can_fetch = |instance: &Instance| instance.has_moved && !instance.is_leaving();
         let will_probe = turn.rules.holds_clients_back()
             && will_serve
+            && !self.all().any(can_fetch)
             && Lane::BOTH.into_iter().any(is_unattended);
         if self.retiring.is_some()
             && !self.sealed

@@ -7,7 +7,7 @@ use crate::config::Settings;
 use crate::policy::doom::Doom;
 use crate::policy::fleet::Want;
 use crate::policy::instance::Instance;
-use crate::policy::{Action, Haste, Turn};
+use crate::policy::{Action, Depth, Haste, Turn};
 use crate::protocol::{BreakerState, Lane, Share, Sight, StopReason};
 
 /// The least time between two starts that only `keepAwake` asks for.
@@ -104,6 +104,11 @@ impl Facts {
         }
 
         turn.steer(steer_to, Share::NONE);
+        if turn.rules.holds_clients_back() && lane == front {
+            // A client may have come to that lane since the look.
+            self.room = room;
+            return turn.act(Action::Look(Depth::Queues));
+        }
         let other = !steer_to;
         if self.instances[other].is_none() && sight.waiting(other) > 0 {
             self.owed = Some(other);

@@ -92,8 +92,8 @@ impl Instance {
         if serves && drain.can_wait(doom, turn) && !drain.is_calm() {
             return;
         }
-        drain.begin_attempt(turn.now);
-        self.stay();
+        drain.has_successor = !alone;
+        drain.begin_attempt(self.mobility.give_up(), turn.now);
         turn.steer_away_from(self.lane);
         self.phase = Phase::Draining;
         if doom.manner == Manner::IfIdle {
@@ -244,7 +244,7 @@ impl Instance {
         let gives_up = waiting > 0 && self.is_overdue(turn);
         let has_had_time = self.is_ready() && !self.is_abandoned() && self.manner() < Manner::Now;
         for (address, stall) in self.stalls.iter().enumerate().filter(|_| gives_up) {
-            if last || has_had_time && !stall.is_served() {
+            if last || has_had_time && stall.is_ignored(turn.now) {
                 turn.act(Action::Refuse {
                     lane: self.lane,
                     address: Some(address),

@@ -73,6 +73,7 @@ pub struct Instance {
     /// Set from `Draining` on, and in `Running` while it waits for a calm moment.
     drain: Option<Drain>,
     mobility: Mobility,
+    pub has_moved: bool,
     /// It does not have its lane yet: see [`Action::StartAside`].
     pub is_aside: bool,
     pub failure: Option<Failure>,

@@ -27,6 +27,18 @@ pub enum Mobility {
     Immovable,
 }
 
+impl Mobility {
+    /// Gives up a move that has not begun, and returns the handshakes that it was waiting for.
+    pub fn give_up(&mut self) -> Option<Handshakes> {
+        let Mobility::Preparing { handshakes, .. } = self else {
+            return None;
+        };
+        let handshakes = handshakes.take();
+        *self = Mobility::Settled;
+        handshakes
+    }
+}
+
 impl Instance {
     pub fn is_moving(&self) -> bool {
         matches!(self.mobility, Mobility::Moving)
@@ -76,11 +88,8 @@ impl Instance {
         }
     }
 
-    /// Gives up a move that has not begun.
     pub fn stay(&mut self) {
-        if let Mobility::Preparing { .. } = self.mobility {
-            self.mobility = Mobility::Settled;
-        }
+        self.mobility.give_up();
     }
 
     /// Returns the lane that it is on now.
@@ -89,6 +98,7 @@ impl Instance {
             true => Mobility::Settled,
             false => Mobility::Immovable,
         };
+        self.has_moved |= has_moved;
         if has_moved && !std::mem::take(&mut self.is_aside) {
             self.lane = !self.lane;
         }

@@ -229,14 +229,17 @@ impl Instance {
 
     /// When a look may next find a reason to freeze, stop or replace it.
     pub(super) fn rest_at(&self, alone: bool, rules: &Settings) -> Option<Instant> {
-        if self.doom.is_some() || !alone {
+        if self.doom.is_some() || !alone || self.move_at().is_some() {
             return None;
         }
         let idle = idle_timeout(rules).map(|limit| self.idle.deadline(limit));
         let freeze = rules
             .freeze_after
             .map(|limit| self.idle.deadline(limit).max(self.unfrozen_until));
-        let at_once = (self.asked_to_yield || self.is_too_big(rules)).then_some(self.began);
+        // A drain that looks for a calm moment has its own deadline.
+        let is_due = self.recycle.is_due() && self.drain.is_none();
+        let at_once =
+            (self.asked_to_yield || self.is_too_big(rules) || is_due).then_some(self.began);
         let aged = after(self.began, rules.max_age).filter(|_| !self.recycle.is_due());
         earliest([idle, freeze, at_once, aged, self.recycle.deadline()])
     }

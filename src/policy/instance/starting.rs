@@ -37,6 +37,7 @@ impl Instance {
             doom: None,
             drain: None,
             mobility: Mobility::Settled,
+            has_moved: false,
             is_aside,
             failure: None,
             credited: false,
@@ -79,6 +80,9 @@ impl Instance {
             return;
         }
         (self.ready_at, self.extended_to) = (Some(turn.now), None);
+        self.stalls
+            .iter_mut()
+            .for_each(|stall| stall.restart(turn.now));
         self.touch(turn);
         turn.act(Action::Tell(
             self.lane,

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use super::site::{Outcome, Request, Server, Site};
 use super::world::World;
-use super::{idle_after, keep_alive, ms, recycled_after, request, running, secs, served, server};
+use super::{
+    RESTART, idle_after, keep_alive, ms, recycled_after, request, running, secs, served, server,
+};
 use crate::config::{Check, Command, Health, Hook, Limits, Priority, Ready, Settings};
 use crate::policy::{Event, Failure, Notice, Ruling};
 use crate::protocol::{AppState, Lane, Order, StopReason};
@@ -46,7 +48,7 @@ fn a_replacement_takes_a_share_that_grows_with_the_square_of_time() {
         },
         server(),
     );
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     let mut share_after = |span| {
         world.run(span);
         world
@@ -65,7 +67,7 @@ fn a_replacement_takes_a_share_that_grows_with_the_square_of_time() {
 fn a_replacement_that_fails_leaves_the_old_instance_serving() {
     let mut world = running(overlapping(), server());
     world.server.exits_at_boot = Some(false);
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     world.run(secs(60));
     let client = world.connect(request(Duration::ZERO));
     assert_eq!(
@@ -78,7 +80,7 @@ fn a_replacement_that_fails_leaves_the_old_instance_serving() {
 fn with_overlap_a_long_connection_gets_the_whole_drain_timeout() {
     let mut world = running(overlapping(), server());
     world.connect(keep_alive());
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     world.run(secs(29));
     assert!(world.app.instance(Lane::A).is_some());
     world.run(secs(2));
@@ -90,7 +92,7 @@ fn overlapped(server: Server) -> World {
     let mut world = running(overlapping(), super::server());
     world.connect(request(secs(10)));
     world.server = server;
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     world.run(secs(1));
     assert!(matches!(
         world.app.instance(Lane::A),
@@ -171,7 +173,7 @@ fn an_instance_whose_start_has_failed_is_not_probed_while_it_drains() {
         latency: secs(70),
         ..request(ms(1))
     });
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     while world.starts < 2 {
         world.run(ms(1));
     }
@@ -223,6 +225,26 @@ fn a_job_that_outlives_its_request_keeps_the_app() {
     assert_eq!(world.state(), AppState::Running);
     world.run(secs(3));
     assert_eq!(world.state(), AppState::Asleep);
+}
+
+#[test]
+fn a_recycle_that_the_apps_own_work_has_put_off_follows_when_that_ends() {
+    for overlap in [false, true] {
+        let rules = Settings {
+            busy: Some(command()),
+            overlap,
+            ..recycled_after(2)
+        };
+        let mut world = running(rules, server());
+        world.connect(Request {
+            job: secs(100),
+            ..request(ms(1))
+        });
+        world.run(secs(99));
+        assert_eq!(world.app.last_stop(), None);
+        world.run(secs(3));
+        assert_eq!(world.app.last_stop(), Some(StopReason::MaxRequests));
+    }
 }
 
 #[test]

@@ -1,20 +1,25 @@
 //! The policy's promises, checked in simulated time.
 
 mod audit;
+mod drains;
 mod features;
+mod moves;
 mod schedules;
 mod site;
 mod starvation;
+mod turns;
 mod world;
 
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use self::site::{Outcome, Request, Server};
+use self::site::{FOREVER, Outcome, Reply, Request, Server};
 use self::world::World;
 use super::{Cut, Event, Failure, Haste, Notice};
 use crate::config::Settings;
 use crate::protocol::{AppState, BreakerState, Lane, Order, StopReason};
+
+const RESTART: Event = Event::Order(Order::Restart { now: false });
 
 fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -42,6 +47,30 @@ fn keep_alive() -> Request {
     Request {
         keep_alive: secs(100_000),
         ..request(ms(1))
+    }
+}
+
+/// The request of a client that needs `latency` for its handshake.
+fn distant(latency: Duration) -> Request {
+    Request {
+        latency,
+        is_remote: true,
+        ..request(ms(1))
+    }
+}
+
+/// A WebSocket.
+fn endless() -> Request {
+    Request {
+        reply: Reply::Streamed(secs(1)),
+        ..request(FOREVER)
+    }
+}
+
+fn syn_only() -> Request {
+    Request {
+        is_syn_only: true,
+        ..distant(secs(60))
     }
 }
 
@@ -191,7 +220,7 @@ fn an_unanswered_connection_is_cut_only_at_the_drain_timeout() {
 fn a_restart_finishes_what_is_in_flight_and_serves_others_meanwhile() {
     let mut world = running(Settings::default(), server());
     let slow = world.connect(request(secs(2)));
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     let next = world.connect(request(ms(1)));
     world.run(secs(3));
     assert_eq!(
@@ -387,7 +416,7 @@ fn an_app_out_of_service_gives_the_fallback_until_it_is_put_back() {
 #[test]
 fn wake_starts_an_app_without_a_client_and_restart_leaves_one_asleep() {
     let mut world = World::new(Settings::default(), server());
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     assert_eq!(world.starts, 0);
     world.feed(Event::Order(Order::Wake));
     world.run(ms(200));

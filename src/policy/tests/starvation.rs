@@ -6,10 +6,9 @@ use std::time::Duration;
 use super::features::{command, fleet};
 use super::site::{Outcome, Request, Server};
 use super::world::World;
-use super::{ms, request, running, secs, served, server};
+use super::{RESTART, ms, request, running, secs, served, server};
 use crate::config::{BreakerRules, Check, Handoff, Health, Limits, Priority, Ready, Settings};
 use crate::policy::{Event, Haste};
-use crate::protocol::Order;
 
 #[test]
 fn newcomers_do_not_overtake_a_client_that_was_left_behind_again_at_each_restart() {
@@ -23,7 +22,7 @@ fn newcomers_do_not_overtake_a_client_that_was_left_behind_again_at_each_restart
     let early = [(); 3].map(|()| world.connect(request(secs(1))));
     for _ in 0..10 {
         world.run(ms(500));
-        world.feed(Event::Order(Order::Restart { now: false }));
+        world.feed(RESTART);
         (0..2).for_each(|_| _ = world.connect(request(secs(1))));
         world.run(ms(600));
     }
@@ -44,7 +43,7 @@ fn the_lane_of_clients_that_were_left_behind_does_not_starve_the_other() {
         // From the third on, each instance is told to go before it is ready.
         world.run(ms(if round < 2 { 500 } else { 50 }));
         (0..2).for_each(|_| _ = world.connect(request(secs(1))));
-        world.feed(Event::Order(Order::Restart { now: false }));
+        world.feed(RESTART);
         (0..2).for_each(|_| _ = world.connect(request(secs(1))));
         let starts = world.starts;
         while world.starts == starts {
@@ -62,7 +61,7 @@ fn a_straggler_is_served_though_each_instance_ends_before_it_can_be_moved() {
         ..request(Duration::ZERO)
     });
     world.server.quota = Some(1);
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     for _ in 0..100 {
         world.connect(request(Duration::ZERO));
         world.run(ms(50));
@@ -82,7 +81,7 @@ fn where_zso_accepts_an_open_breaker_gives_a_straggler_the_fallback_too() {
         latency: secs(3),
         ..request(ms(1))
     });
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     world.run(secs(2));
     world.server.exits_at_boot = Some(false);
     (0..3).for_each(|_| _ = world.connect(request(ms(1))));
@@ -206,7 +205,7 @@ fn where_zso_accepts_a_straggler_shows_that_the_instance_is_hung() {
         latency: secs(3),
         ..request(ms(1))
     });
-    world.feed(Event::Order(Order::Restart { now: false }));
+    world.feed(RESTART);
     world.run(secs(2));
     for process in world.processes.0.iter_mut().flatten() {
         process.server.never_accepts = true;

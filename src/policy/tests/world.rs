@@ -41,6 +41,7 @@ pub enum Sabotage {
     NoCallingOff,
     NoRecycling,
     DeafToRestart,
+    RefusalForMove,
 }
 
 /// When an app next needs attention. Most turns are looks that change nothing, and these spare
@@ -328,6 +329,16 @@ impl World {
             }
             (Some(Sabotage::RelayForMove), Action::Move(lane)) => {
                 self.act(app, Action::Relay(!lane));
+                self.act(app, action);
+            }
+            (Some(Sabotage::RefusalForMove), Action::Move(lane)) => {
+                self.act(
+                    app,
+                    Action::Refuse {
+                        lane: !lane,
+                        address: None,
+                    },
+                );
                 self.act(app, action);
             }
             (Some(Sabotage::NeverAside), Action::StartAside(lane)) => {

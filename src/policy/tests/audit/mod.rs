@@ -11,7 +11,7 @@ use self::record::Record;
 use self::wait::Waits;
 use super::site::{Incident, Site};
 use crate::config::{Handoff, Hook};
-use crate::policy::{Action, Event, Failure, Fleet, Notice};
+use crate::policy::{Action, Event, Failure, Fleet, Notice, Verdict};
 use crate::protocol::{AppState, Lane, PerLane, StopReason};
 
 /// A handshake that takes this long may end after the stop signal. zso cannot tell it from one
@@ -21,6 +21,8 @@ const SLOW_HANDSHAKE: Duration = Duration::from_millis(500);
 pub struct Audit {
     records: Vec<PerLane<Record>>,
     waits: Vec<Waits>,
+    /// The fleet's last answer to each app was no.
+    is_denied: Vec<bool>,
     /// The first promise that has been broken.
     pub breach: Option<String>,
 }
@@ -30,6 +32,7 @@ impl Audit {
         Audit {
             records: (0..apps).map(|_| PerLane::default()).collect(),
             waits: (0..apps).map(|_| Waits::default()).collect(),
+            is_denied: vec![false; apps],
             breach: None,
         }
     }
@@ -42,9 +45,15 @@ impl Audit {
 
     /// Before the policy is told.
     pub fn hear(&mut self, app: usize, site: &Site, event: &Event, now: Instant) {
+        if let Event::Verdict(verdict @ (Verdict::Start | Verdict::Refuse)) = *event {
+            self.is_denied[app] = verdict == Verdict::Refuse;
+        }
         let records = &mut self.records[app];
         let mut changes_lane = false;
         for lane in Lane::BOTH {
+            records[lane].is_limited |= site.processes[lane]
+                .as_ref()
+                .is_some_and(|it| it.server.is_limited());
             changes_lane |= records[lane].hear(lane, event, &site.rules, now);
         }
         if changes_lane {
@@ -59,8 +68,11 @@ impl Audit {
             Action::Start(lane) | Action::StartAside(lane) => {
                 let is_aside = action == Action::StartAside(lane);
                 self.records[app][lane] = self.records[app][lane].next(is_aside, now);
+
                 let may_overlap = rules.overlap || rules.handoff == Handoff::Connection;
-                let is_second = site.processes[lane].is_some() || site.is_awake() && !may_overlap;
+                let is_second = site.processes[lane].is_some()
+                    || site.is_moving()
+                    || site.is_awake() && !may_overlap;
                 self.forbid(app, is_second, "two instances ran at once");
                 let is_rival = |(index, other): (usize, &Site)| {
                     index != app && other.is_awake() && other.rules.exclusive == rules.exclusive
@@ -80,10 +92,20 @@ impl Audit {
                 let is_needed = rules.ready.is_some() && Lane::BOTH.into_iter().any(is_stuck);
                 self.forbid(app, !is_needed, "clients were relayed without need");
             }
+            Action::Refuse {
+                lane,
+                address: None | Some(0),
+            } if site.queued(lane).next().is_some() => {
+                let is_needed =
+                    self.is_denied[app] || wait::may_refuse(site, &self.records[app], now);
+                self.forbid(app, !is_needed, "clients got the fallback without need");
+            }
             Action::Signal(lane) => {
                 let record = &mut self.records[app][lane];
                 let breach = signal::breach(site, lane, record, now);
                 record.signalled_at = Some(now);
+                record.has_left_queue =
+                    record.is_overdue(rules, now) && site.queued(lane).next().is_some();
                 self.forbid(app, breach.is_some(), &breach.unwrap_or_default());
             }
             Action::Kill(lane) if site.processes[lane].is_some() => {
@@ -108,6 +130,7 @@ impl Audit {
             }
             Action::Tell(lane, Notice::Failed(failure)) => {
                 self.records[app][lane].fail(now);
+                self.waits[app].excuse(site);
                 // The restart that it was started for is called off.
                 self.records[app][!lane].is_announced = false;
                 let is_healthy = (site.processes[lane].as_ref())
@@ -134,7 +157,9 @@ impl Audit {
     pub fn judge_incident(&mut self, app: usize, incident: Incident) {
         let (is_allowed, breach) = match incident {
             Incident::Lost(lane, latency) => (
-                self.records[app][lane].may_be_exposed() || latency >= SLOW_HANDSHAKE,
+                self.records[app][lane].may_be_exposed()
+                    || self.records[app][lane].has_left_queue
+                    || latency >= SLOW_HANDSHAKE,
                 "a client was accepted after the stop signal, and lost",
             ),
             Incident::Premature => (false, "a client reached an instance before it was ready"),

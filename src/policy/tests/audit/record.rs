@@ -23,6 +23,8 @@ pub struct Record {
     /// A user has asked for a stop with no drain.
     pub is_hasty: bool,
     pub has_failed: bool,
+    /// It does not take every client that comes.
+    pub is_limited: bool,
     /// The stop that its app is in, which holds for later instances too.
     pub retiring: Option<Haste>,
     /// The `draining` hook has run for a drain that nothing calls off.
@@ -33,6 +35,8 @@ pub struct Record {
     /// How many connections it was reported to be cut with.
     pub counted: usize,
     pub signalled_at: Option<Instant>,
+    /// Its drain was overdue then, and it had not taken its queue.
+    pub has_left_queue: bool,
 }
 
 impl Record {

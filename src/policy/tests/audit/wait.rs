@@ -1,20 +1,29 @@
-//! A new client waits for the app's stop and start, and for at most a second more.
+//! A new client waits for the app's stop and start, and for at most a second more. It gets the
+//! fallback only if the app cannot serve it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::record::Record;
+use crate::policy::Haste;
 use crate::policy::tests::site::Site;
 use crate::protocol::{BreakerState, Lane, PerLane};
 
 const LONGEST_STALL: Duration = Duration::from_secs(1);
 
-/// For how long each queued client has waited for nothing but the policy.
+/// For how long each queued client has waited for nothing but the policy, or `None` once an
+/// exception has applied to it.
 #[derive(Default)]
-pub struct Waits(BTreeMap<usize, Duration>);
+pub struct Waits(BTreeMap<usize, Option<Duration>>);
 
 impl Waits {
+    /// An exception applies to the clients that are queued now.
+    pub fn excuse(&mut self, site: &Site) {
+        let queued = Lane::BOTH.into_iter().flat_map(|lane| site.queued(lane));
+        self.0.extend(queued.map(|client| (client, None)));
+    }
+
     /// Returns a client that will have waited too long when `span` has passed.
     pub fn pass(
         &mut self,
@@ -29,13 +38,17 @@ impl Waits {
             self.0.clear();
             return None;
         }
-        if is_apps_time(site, span.start) || is_exception(site, records, is_limited, span.start) {
+        if is_exception(site, records, is_limited, span.start) {
+            self.excuse(site);
+            return None;
+        }
+        if is_apps_time(site, span.start) {
             return None;
         }
         queued.find(|&client| {
-            let stall = self.0.entry(client).or_default();
-            *stall += span.end - span.start;
-            *stall > LONGEST_STALL
+            let stall = self.0.entry(client).or_insert(Some(Duration::ZERO));
+            *stall = stall.map(|stall| stall + (span.end - span.start));
+            *stall > Some(LONGEST_STALL)
         })
     }
 }
@@ -43,7 +56,9 @@ impl Waits {
 /// Whether an instance is starting, stopping or being moved.
 fn is_apps_time(site: &Site, now: Instant) -> bool {
     let mut processes = site.processes.0.iter().flatten();
-    site.is_moving() || processes.any(|process| process.is_signalled || !process.has_booted(now))
+    site.is_moving()
+        || site.is_cleaning()
+        || processes.any(|process| process.is_signalled || !process.has_booted(now))
 }
 
 /// Every exception to the promise.
@@ -58,10 +73,28 @@ fn is_exception(site: &Site, records: &PerLane<Record>, is_limited: bool, now: I
                 || site.ignores_clients(lane);
             // A stop, `maxMemory` or a turn. An eviction is a failure.
             let is_for_good = record.is_urgent || record.ends_turn;
-            record.is_overdue(&site.rules, now) || is_for_good || record.is_immovable || is_failing
+            record.is_overdue(&site.rules, now)
+                || is_for_good
+                || record.is_immovable
+                || is_failing
+                || process.is_full()
         })
     };
     is_limited
+        || site.app.breaker() != BreakerState::Closed
+        || Lane::BOTH.into_iter().any(of_instance)
+}
+
+/// Every reason to give the fallback to clients of an address that the server listens on, but
+/// for the fleet's refusal.
+pub fn may_refuse(site: &Site, records: &PerLane<Record>, now: Instant) -> bool {
+    let of_instance = |lane: Lane| {
+        let record = &records[lane];
+        let is_last = record.retiring > Some(Haste::Gentle)
+            && (record.is_hasty || record.is_overdue(&site.rules, now));
+        record.has_failed || record.is_limited || is_last
+    };
+    !site.app.is_in_service()
         || site.app.breaker() != BreakerState::Closed
         || Lane::BOTH.into_iter().any(of_instance)
 }

@@ -166,18 +166,23 @@ pub fn recovers(world: &mut World, dice: &mut Rng) -> Result<(), String> {
 
 /// A restart, a reload or a recycle ends the instance of a sound app, whatever its clients do.
 pub fn is_replaced(world: &mut World, dice: &mut Rng) -> Result<(), String> {
+    // Its own work may put a recycle off for good, and an address that it ignores is a fault.
+    let client = |dice: &mut Rng| Request {
+        job: Duration::ZERO,
+        address: 0,
+        ..any_request(dice)
+    };
     let app = world.sites.len() - 1;
     let (last, site) = (world.sites[app].starts, &mut world.sites[app]);
     let rules = Arc::make_mut(&mut site.rules);
-    // Its own work may put a recycle off for good.
-    rules.busy = None;
+
     let mut way = dice.u32(..4);
     match way {
         0 if rules.handoff != Handoff::Connection => rules.max_requests = NonZeroU64::new(3),
         1 if rules.handoff != Handoff::Connection => rules.max_age = Some(secs(3)),
         _ => way = way.max(2),
     }
-    (0..3).for_each(|_| _ = world.connect_to(app, any_request(dice)));
+    (0..3).for_each(|_| _ = world.connect_to(app, client(dice)));
     match way {
         2 => world.sites[app]
             .events
@@ -195,7 +200,7 @@ pub fn is_replaced(world: &mut World, dice: &mut Rng) -> Result<(), String> {
                 "app {app}: it was not replaced ({way}): {policy:#?}"
             ));
         }
-        world.connect_to(app, any_request(dice));
+        world.connect_to(app, client(dice));
         world.run(pause);
     }
     world.breach().map_or(Ok(()), Err)

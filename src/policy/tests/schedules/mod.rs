@@ -60,7 +60,7 @@ fn step(world: &mut World, dice: &mut Rng) {
         24 => site.exit(lane, dice.bool()),
         25 => site.processes[lane]
             .iter_mut()
-            .for_each(|process| process.server.never_accepts = true),
+            .for_each(|process| process.stop_accepting(world.now)),
         26 => {
             site.server = any_server(dice);
             describe(world, app);
@@ -199,6 +199,7 @@ fn each_broken_rule_is_caught() {
         (Sabotage::ImpatientTurn, "came early"),
         (Sabotage::SilentCut, "0 counted"),
         (Sabotage::RelayForMove, "relayed without need"),
+        (Sabotage::RefusalForMove, "fallback without need"),
         (Sabotage::RelayEveryone, "from another machine"),
         (Sabotage::NeverAside, "before it was ready"),
         (Sabotage::RepeatedHook, "hook ran twice"),

@@ -110,6 +110,7 @@ pub fn any_server(dice: &mut Rng) -> Server {
         never_accepts: dice.u32(..12) == 0,
         ignores_signal: dice.u32(..12) == 0,
         quota: sometimes(dice, 8, |dice| dice.usize(1..5)),
+        workers: sometimes(dice, 4, |dice| dice.usize(1..4)),
         fails_checks: dice.u32(..5) == 0,
         memory: dice.u64(..150),
         ..good_server(dice)

@@ -141,6 +141,11 @@ impl Site {
         !self.sealed && self.share != none
     }
 
+    /// Whether its `stopped` hook is running.
+    pub fn is_cleaning(&self) -> bool {
+        self.jobs.iter().any(|(_, job)| job.is_none())
+    }
+
     pub fn is_moving(&self) -> bool {
         self.move_ends.is_some()
     }

@@ -7,6 +7,8 @@ use crate::config::Handoff;
 use crate::policy::{self, Event, Gate, News};
 use crate::protocol::Lane;
 
+/// For how long a server that accepts no more keeps a connection. zso takes it to be at work.
+const LAST_WORK: Duration = Duration::from_secs(30);
 const WENT_WELL: Event = Event::Served(policy::Outcome::Good(1));
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -23,11 +25,19 @@ pub struct Server {
     pub dying: Duration,
     /// It accepts this many and exits when it has served them.
     pub quota: Option<usize>,
+    /// It holds no more connections than this at a time.
+    pub workers: Option<usize>,
     pub fails_checks: bool,
     pub memory: u64,
     pub is_immovable: bool,
     /// How long a move takes, or the attempt at one.
     pub moving: Duration,
+}
+
+impl Server {
+    pub fn is_limited(&self) -> bool {
+        self.never_accepts || self.quota.or(self.workers).is_some()
+    }
 }
 
 pub struct Process {
@@ -37,7 +47,7 @@ pub struct Process {
     pub is_signalled: bool,
     pub held: Vec<Held>,
     pub(super) is_aside: bool,
-    pub(super) suspended: bool,
+    pub suspended: bool,
     pub(super) frozen: bool,
     /// When it acts on the signal.
     pub(super) dies: Option<Instant>,
@@ -68,6 +78,17 @@ impl Process {
         now >= self.began + self.server.boot
     }
 
+    pub fn is_full(&self) -> bool {
+        self.server.workers == Some(self.held.len())
+    }
+
+    pub fn stop_accepting(&mut self, now: Instant) {
+        self.server.never_accepts = true;
+        for held in &mut self.held {
+            held.closes = held.closes.min(now + LAST_WORK);
+        }
+    }
+
     pub(super) fn next_change(&self, now: Instant) -> Option<Instant> {
         let boot = self.server.boot;
         (self.held.iter())
@@ -94,11 +115,17 @@ impl Site {
                 .iter()
                 .all(|lanes| lanes[!*to].queue.is_empty())
         });
-        self.accept(lane, lane, now);
-        if self.reaches_over == Some(lane) {
-            self.accept(lane, !lane, now);
+        loop {
+            self.accept(lane, lane, now);
+            if self.reaches_over == Some(lane) {
+                self.accept(lane, !lane, now);
+            }
+            let was_full = self.processes[lane].as_ref().is_some_and(Process::is_full);
+            self.work(lane, now);
+            if !was_full || self.processes[lane].as_ref().is_none_or(Process::is_full) {
+                return;
+            }
         }
-        self.work(lane, now);
     }
 
     fn accept(&mut self, lane: Lane, from: Lane, now: Instant) {
@@ -118,6 +145,7 @@ impl Site {
         }
         for lanes in &mut self.sockets[..if zso_accepts { ADDRESSES } else { 1 }] {
             while server.quota != Some(process.accepted)
+                && !process.is_full()
                 && (!zso_accepts || process.gate != Gate::Closed)
                 && let Some(entry) = lanes[from].queue.pop_front()
             {
@@ -144,7 +172,10 @@ impl Site {
                 }
                 process.accepted += 1;
                 process.busy_until = process.busy_until.max(now + client.request.job);
-                let held = Held::new(index, client, process.is_signalled, now);
+                let mut held = Held::new(index, client, process.is_signalled, now);
+                if server.is_limited() {
+                    held.closes = held.closes.min(now + LAST_WORK);
+                }
                 process.held.push(held);
                 self.events
                     .extend((zso_accepts && !forks).then_some(WENT_WELL));
