@@ -1,4 +1,3 @@
-import asyncio
 import os
 import time
 
@@ -27,6 +26,8 @@ def wsgi(environ, start_response):
 async def asgi(scope, receive, send):
     if scope["type"] == "http":
         if scope["path"] == "/hold":
+            import asyncio  # Slow to load, and a flood starts thousands of WSGI workers.
+
             await asyncio.to_thread(hold)
         length = (b"content-length", b"%d" % len(BODY))
         await send({"type": "http.response.start", "status": 200, "headers": [length]})
