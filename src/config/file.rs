@@ -41,10 +41,8 @@ impl RegularFile {
             return Err(Diagnostic::new("not a regular file"));
         }
         if metadata.mode() & 0o002 != 0 && geteuid().is_root() {
-            return Err(Diagnostic::new(
-                "the file is world-writable, so any user could run commands as root",
-            )
-            .hint("take that away with chmod o-w"));
+            let cause = "the file is world-writable, so any user could run commands as root";
+            return Err(Diagnostic::new(cause).hint("take that away with chmod o-w"));
         }
         Ok(RegularFile { file, metadata })
     }

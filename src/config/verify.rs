@@ -146,6 +146,9 @@ fn program(app: &App, path_var: Option<OsString>) -> Result<(), String> {
     let name = quoted(&program);
     Err(match denied {
         Some(path) => format!("{} is not an executable file", path.display()),
+        None if program.contains('\u{a0}') => {
+            format!("program {name} is not found; it has a no-break space, so use an ordinary one")
+        }
         None if program.contains(' ') => {
             format!("program {name} is not found; in a list, each argument is an item of its own")
         }

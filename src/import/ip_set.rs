@@ -2,9 +2,9 @@
 //!
 //! An IPv4 address is stored as its IPv6 form in ::ffff:0:0/96, as on a dual-stack socket.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 
 /// First and last address.
 type Span = (u128, u128);
@@ -87,27 +87,10 @@ impl IpSet {
             // Spelling out the hole would take 96 ranges.
             v6 = IpSet::union([v6, IpSet::ipv4()]);
         }
-        let v4 = self
-            .intersection(&IpSet::ipv4())
-            .blocks()
-            .map(|(first, bits)| IpNet::new_assert(Ipv4Addr::from(first as u32).into(), 32 - bits));
-        let v6 = (v6.blocks())
-            .map(|(first, bits)| IpNet::new_assert(Ipv6Addr::from(first).into(), 128 - bits));
-        v4.chain(v6).collect()
-    }
-
-    /// The fewest aligned blocks, each as its first address and its number of host bits.
-    fn blocks(self) -> impl Iterator<Item = (u128, u8)> {
-        self.0.into_iter().flat_map(|(first, last)| {
-            let mut next = Some(first);
-            std::iter::from_fn(move || {
-                let first = next.filter(|&first| first <= last)?;
-                let fits = (last - first).checked_add(1).map_or(128, u128::ilog2);
-                let bits = first.trailing_zeros().min(fits);
-                next = (1u128.checked_shl(bits)).and_then(|size| first.checked_add(size));
-                Some((first, bits as u8))
-            })
-        })
+        let v4 = self.intersection(&IpSet::ipv4()).0.into_iter();
+        let v4 = v4.flat_map(|(a, z)| Ipv4Subnets::new((a as u32).into(), (z as u32).into(), 0));
+        let v6 = (v6.0.into_iter()).flat_map(|(a, z)| Ipv6Subnets::new(a.into(), z.into(), 0));
+        v4.map(IpNet::V4).chain(v6.map(IpNet::V6)).collect()
     }
 }
 
@@ -127,6 +110,8 @@ pub fn leading_octets(text: &str) -> Option<IpNet> {
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv6Addr;
+
     use proptest::prelude::*;
 
     use super::*;

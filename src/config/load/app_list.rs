@@ -118,10 +118,9 @@ impl AppList {
             return Ok(());
         }
         let limit = MAX_ENV_OF_ALL_APPS / MEGABYTE;
-        Err(Diagnostic::new(format!(
-            "the env of all apps together is larger than {limit} MiB"
-        ))
-        .hint("move the variables of [defaults] to an envFile"))
+        let cause = format!("the env of all apps together is larger than {limit} MiB");
+        let hint = "move the variables of [defaults] to an envFile";
+        Err(Diagnostic::new(cause).hint(hint))
     }
 
     /// The first app with a bad `fallback.app`, and the error, with an offset in that app's file.

@@ -179,11 +179,9 @@ fn check_density(text: &str) -> Result<(), Diagnostic> {
             .enumerate()
             .filter(|(_, byte)| marks.contains(byte));
         if let Some((offset, _)) = found.nth(limit) {
-            return Err(
-                Diagnostic::new(format!("the file has more than {limit} {what}"))
-                    .hint("split it into several with include")
-                    .at(offset),
-            );
+            let cause = format!("the file has more than {limit} {what}");
+            let hint = "split it into several with include";
+            return Err(Diagnostic::new(cause).hint(hint).at(offset));
         }
     }
     Ok(())
@@ -211,7 +209,7 @@ fn read_defaults(
     Ok(())
 }
 
-/// Applies the keys of `table` to `draft`, and returns them with their offsets.
+/// Applies the keys of `table` to `builder`, and returns them with their offsets.
 fn read_keys(
     table: TableEntry,
     header: &str,

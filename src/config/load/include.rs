@@ -103,9 +103,8 @@ impl FileSet {
         }
         check_owner("it", &file.metadata)?;
         if self.seen.len() > MAX_FILES {
-            return Err(Diagnostic::new(format!(
-                "there are more than {MAX_FILES} files"
-            )));
+            let cause = format!("there are more than {MAX_FILES} files");
+            return Err(Diagnostic::new(cause));
         }
         if parent.depth == MAX_DEPTH {
             let cause = format!("files include each other more than {MAX_DEPTH} deep");
@@ -158,8 +157,7 @@ fn check_owner(subject: &str, file: &Metadata) -> Result<(), Diagnostic> {
     if owner == 0 || owner == geteuid().as_raw() {
         return Ok(());
     }
-    Err(
-        Diagnostic::new(format!("{subject} belongs to another user (uid {owner})"))
-            .hint("an included file must belong to the user who runs zso, or to root"),
-    )
+    let cause = format!("{subject} belongs to another user (uid {owner})");
+    let hint = "an included file must belong to the user who runs zso, or to root";
+    Err(Diagnostic::new(cause).hint(hint))
 }

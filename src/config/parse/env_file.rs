@@ -123,10 +123,9 @@ impl<'a> EnvParser<'a> {
         if after.is_empty() || after.starts_with('#') {
             return Ok(value);
         }
-        Err(
-            Diagnostic::new(format!("there is more text after the closing {quote}"))
-                .hint("put the whole value in \"double quotes\", with \\\" for each one inside"),
-        )
+        let cause = format!("there is more text after the closing {quote}");
+        let hint = "put the whole value in \"double quotes\", with \\\" for each one inside";
+        Err(Diagnostic::new(cause).hint(hint))
     }
 
     fn unquoted(&mut self) -> Result<String, Diagnostic> {
@@ -160,10 +159,9 @@ impl<'a> EnvParser<'a> {
             let name = leading_name(rest);
             let starts_part = value.is_empty() || value.ends_with([':', '/']);
             if starts_part && name.len() > 1 && self.lookup(name).is_some() {
-                return Err(Diagnostic::new(
-                    "a $NAME in the value could be a variable or plain text",
-                )
-                .hint(format!("write ${{NAME}} for the variable, or {KEEP_HINT}")));
+                let cause = "a $NAME in the value could be a variable or plain text";
+                let hint = format!("write ${{NAME}} for the variable, or {KEEP_HINT}");
+                return Err(Diagnostic::new(cause).hint(hint));
             }
             value.push('$');
             return Ok(());
@@ -177,10 +175,8 @@ impl<'a> EnvParser<'a> {
         })?;
         self.expanded += found.len();
         if self.expanded > MAX_SIZE {
-            return Err(Diagnostic::new(format!(
-                "the values expand to more than {} MiB",
-                MAX_SIZE / MEGABYTE
-            )));
+            let cause = format!("the values expand to more than {} MiB", MAX_SIZE / MEGABYTE);
+            return Err(Diagnostic::new(cause));
         }
         value.push_str(&found);
         *rest = after;
@@ -249,9 +245,7 @@ fn without_comment(text: &str) -> Result<&str, Diagnostic> {
     if comment.is_empty() || comment.starts_with(BLANKS) {
         return Ok(&text[..start]);
     }
-    Err(
-        Diagnostic::new("a \" #\" could start a comment or be part of the value").hint(format!(
-            "put a space after the # of a comment, or {KEEP_HINT}"
-        )),
-    )
+    let cause = "a \" #\" could start a comment or be part of the value";
+    let hint = format!("put a space after the # of a comment, or {KEEP_HINT}");
+    Err(Diagnostic::new(cause).hint(hint))
 }

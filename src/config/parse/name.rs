@@ -21,10 +21,9 @@ pub fn check(name: &str) -> Result<(), Diagnostic> {
     } else {
         return Ok(());
     };
-    Err(
-        Diagnostic::new(format!("app name {} {cause}", quoted(name)))
-            .hint("a name is made of letters, digits, \".\", \"_\" and \"-\""),
-    )
+    let cause = format!("app name {} {cause}", quoted(name));
+    let hint = "a name is made of letters, digits, \".\", \"_\" and \"-\"";
+    Err(Diagnostic::new(cause).hint(hint))
 }
 
 /// The folder's name, made valid.

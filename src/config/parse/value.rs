@@ -78,11 +78,10 @@ pub fn match_keys<'a, 'k, K>(
         };
         if let Some((_, first)) = found.iter().find(|(other, _)| name(other) == name(key)) {
             let (first, second) = (quoted(first.key), quoted(entry.key));
-            return Err(Diagnostic::new(format!(
-                "{first} and {second} in {table} are the same key"
-            ))
-            .hint("keep one of them")
-            .at(entry.offset));
+            let cause = format!("{first} and {second} in {table} are the same key");
+            return Err(Diagnostic::new(cause)
+                .hint("keep one of them")
+                .at(entry.offset));
         }
         found.push((key, entry));
     }
@@ -166,10 +165,8 @@ pub fn path(text: &str) -> Result<PathBuf, Diagnostic> {
         return Err(Diagnostic::new("the path is empty"));
     }
     if text.len() >= libc::PATH_MAX as usize {
-        return Err(Diagnostic::new(format!(
-            "the path is longer than {} bytes",
-            libc::PATH_MAX - 1
-        )));
+        let cause = format!("the path is longer than {} bytes", libc::PATH_MAX - 1);
+        return Err(Diagnostic::new(cause));
     }
     let Some(rest) = text.strip_prefix('~') else {
         return Ok(text.into());

@@ -3,9 +3,10 @@
 
 use std::collections::HashSet;
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use self::KeyDefault::{Described, Literal};
+use self::KeyDefault::{Described, Literal, Required};
 use super::field::{ValueType, infos, read_table};
 use super::requirements::{self, Requirement};
 use super::tables;
@@ -64,18 +65,29 @@ const PRIORITIES: &[(&str, Priority)] = &[
     ("high", Priority::High),
 ];
 
-/// The entry for a key that is one field of `Settings`.
+/// One entry: name, type, default, requirement and help text, and then how to parse and show it.
 macro_rules! key {
+    // A key that is parsed into one field of `Settings`.
     ($name:literal, $field:ident, $kind:expr, $default:expr, $requires:expr, $help:literal, $parse:expr, $show:expr) => {
+        key! { $name, $kind, $default, $requires, $help,
+        set: |app, value| $parse(value).map(|parsed| app.settings.$field = parsed),
+        clear: |settings| settings.$field = Settings::default().$field,
+        show: |app| Some(&app.settings.$field).and_then($show) }
+    };
+    // A key that every app may set, and so is never cleared.
+    ($name:literal, $kind:expr, $default:expr, $help:literal, set: $set:expr, show: $show:expr) => {
+        key! { $name, $kind, $default, None, $help, set: $set, clear: |_| {}, show: $show }
+    };
+    ($name:literal, $kind:expr, $default:expr, $requires:expr, $help:literal, set: $set:expr, clear: $clear:expr, show: $show:expr) => {
         AppKey {
             name: $name,
             kind: $kind,
             help: $help,
             default: $default,
             requires: $requires,
-            set: |app, value| $parse(value).map(|parsed| app.settings.$field = parsed),
-            clear: |settings| settings.$field = Settings::default().$field,
-            show: |app| Some(&app.settings.$field).and_then($show),
+            set: $set,
+            clear: $clear,
+            show: $show,
         }
     };
 }
@@ -89,68 +101,25 @@ macro_rules! timeout {
 }
 
 pub static KEYS: &[AppKey] = &[
-    AppKey {
-        name: "command",
-        kind: ValueType::Command,
-        help: "What to run when a client connects.",
-        default: KeyDefault::Required,
-        requires: None,
-        set: |app, value| value::command(value).map(|command| app.command = Some(command)),
-        clear: |_| {},
-        show: |app| Some(app.command.to_string()),
-    },
-    AppKey {
-        name: "listen",
-        kind: ValueType::Addresses,
-        help: "Where clients connect.",
-        default: KeyDefault::Required,
-        requires: None,
-        set: |app, value| listen::parse(value).map(|listen| app.listen = listen),
-        clear: |_| {},
-        show: |app| {
-            list(app.listen.iter().map(|listen| match &listen.name {
-                Some(name) => format!("{name} = {}", listen.address),
-                None => listen.address.to_string(),
-            }))
-        },
-    },
+    key! { "command", ValueType::Command, Required, "What to run when a client connects.",
+    set: |app, value| value::command(value).map(|command| app.command = Some(command)),
+    show: |app| Some(app.command.to_string()) },
+    key! { "listen", ValueType::Addresses, Required, "Where clients connect.",
+    set: |app, value| listen::parse(value).map(|listen| app.listen = listen),
+    show: |app| list(app.listen.iter().map(show_listen)) },
     key! { "program", program, ValueType::Path, Described("the command's first word"), Some(requirements::ARGV),
     "The file to execute, where the command's first word is only the name that it is given.",
     optional_text, shown },
-    AppKey {
-        name: "dir",
-        kind: ValueType::Path,
-        help: "The app's working directory.",
-        default: Described("the file's folder"),
-        requires: None,
-        set: |app, value| value::path(&value::text(value)?).map(|dir| app.home.dir = dir),
-        clear: |_| {},
-        show: |app| Some(app.home.dir.display().to_string()),
-    },
-    AppKey {
-        name: "env",
-        kind: ValueType::Variables,
-        help: "Variables to add to the app's environment.",
-        default: Described("none"),
-        requires: None,
-        set: |app, value| value::variables(value).map(|env| app.add_env(env)),
-        clear: |_| {},
-        // Values are often secrets.
-        show: |app| list(app.home.env.iter().map(|(name, _)| name.clone())),
-    },
-    AppKey {
-        name: "envFile",
-        kind: ValueType::Path,
-        help: "A file of NAME=value lines, read at each start.",
-        default: Described("none"),
-        requires: None,
-        set: |app, value| {
-            let path = optional_text(value)?.as_deref().map(value::path);
-            path.transpose().map(|path| app.home.env_file = path)
-        },
-        clear: |_| {},
-        show: |app| Some(app.home.env_file.as_ref()?.display().to_string()),
-    },
+    key! { "dir", ValueType::Path, Described("the file's folder"), "The app's working directory.",
+    set: |app, value| value::path(&value::text(value)?).map(|dir| app.home.dir = dir),
+    show: |app| Some(app.home.dir.display().to_string()) },
+    // Only the names are shown, because values are often secrets.
+    key! { "env", ValueType::Variables, Described("none"), "Variables to add to the app's environment.",
+    set: |app, value| value::variables(value).map(|env| app.add_env(env)),
+    show: |app| list(app.home.env.iter().map(|(name, _)| name.clone())) },
+    key! { "envFile", ValueType::Path, Described("none"), "A file of NAME=value lines, read at each start.",
+    set: |app, value| optional_path(value).map(|path| app.home.env_file = path),
+    show: |app| Some(app.home.env_file.as_ref()?.display().to_string()) },
     key! { "user", user, ValueType::Text("a user's name or number"), Described("zso's own"), None,
     "The user that the app, its hooks and its checks run as.",
     |value| value::account(&value::text(value)?), shown },
@@ -211,18 +180,11 @@ pub static KEYS: &[AppKey] = &[
     value::boolean, |on| Some(on.to_string()) },
     timeout! { "drainTimeout", drain_timeout, "30", None,
     "How long an open connection can delay the stop signal." },
-    AppKey {
-        name: "drainQuiet",
-        kind: ValueType::Duration,
-        help: "How long an answered connection must be silent to count as finished in a drain.",
-        default: Described("30, or drainTimeout if that is longer"),
-        requires: Some(requirements::SERVER),
-        set: |app, value| {
-            value::time_limit(value).map(|limit| app.settings.drain_quiet = DrainQuiet::Set(limit))
-        },
-        clear: |settings| settings.drain_quiet = DrainQuiet::Default,
-        show: |app| or_off(app.settings.quiet_limit().map(units::exact_duration)),
-    },
+    key! { "drainQuiet", ValueType::Duration, Described("30, or drainTimeout if that is longer"), Some(requirements::SERVER),
+    "How long an answered connection must be silent to count as finished in a drain.",
+    set: |app, value| value::time_limit(value).map(|limit| app.settings.drain_quiet = DrainQuiet::Set(limit)),
+    clear: |settings| settings.drain_quiet = DrainQuiet::Default,
+    show: |app| or_off(app.settings.quiet_limit().map(units::exact_duration)) },
     key! { "stopSignal", stop_signal, ValueType::Signal, Literal("TERM"), None,
     "The signal that asks every process of an instance to exit.",
     value::stop_signal, |&signal| Some(value::signal_name(signal).to_owned()) },
@@ -247,35 +209,21 @@ pub static KEYS: &[AppKey] = &[
     key! { "logSize", log_size, ValueType::Size, Literal("10MB"), None,
     "The size at which the app's log is rotated.",
     value::size_limit, size },
-    AppKey {
-        name: "breaker",
-        kind: ValueType::Table("{ failures = 3, cooldown = 5 }", || infos(tables::BREAKER)),
-        help: "When a failing app is given a rest.",
-        default: Described("3 failures and 5 s of cooldown"),
-        requires: None,
-        set: |app, value| read_table(value, "breaker", tables::BREAKER, &mut app.settings.breaker),
-        clear: |settings| settings.breaker = Default::default(),
-        show: |app| Some(tables::show_breaker(&app.settings.breaker)),
-    },
+    key! { "breaker", ValueType::Table("{ failures = 3, cooldown = 5 }", || infos(tables::BREAKER)), Described("3 failures and 5 s of cooldown"),
+    "When a failing app is given a rest.",
+    set: |app, value| read_table(value, "breaker", tables::BREAKER, &mut app.settings.breaker),
+    show: |app| Some(tables::show_breaker(&app.settings.breaker)) },
     key! { "fallback", fallback, ValueType::Table(r#"{ status = 503, body = "Back soon" }"#, || infos(tables::FALLBACK)), Described("a plain 503"), Some(requirements::STREAM),
     "What a client gets whom no instance will serve.",
     tables::fallback, |fallback| Some(tables::show_fallback(fallback)) },
     key! { "health", health, ValueType::Table(r#"{ http = "/healthz" }"#, || infos(tables::HEALTH)), Described("none"), Some(requirements::SERVER),
     "How a running instance shows that it is alive.",
     tables::health, |health| health.as_ref().map(tables::show_health) },
-    AppKey {
-        name: "hooks",
-        kind: ValueType::Table(r#"{ ready = "./register.sh" }"#, || infos(tables::HOOKS)),
-        help: "Commands to run as instances come and go.",
-        default: Described("none"),
-        requires: Some(requirements::SERVER),
-        set: |app, value| read_table(value, "hooks", tables::HOOKS, &mut app.settings.hooks),
-        clear: |settings| settings.hooks.clear(),
-        show: |app| {
-            let hooks = app.settings.hooks.iter();
-            list(hooks.map(|(hook, command)| format!("{} = {command}", hook.name())))
-        },
-    },
+    key! { "hooks", ValueType::Table(r#"{ ready = "./register.sh" }"#, || infos(tables::HOOKS)), Described("none"), Some(requirements::SERVER),
+    "Commands to run as instances come and go.",
+    set: |app, value| read_table(value, "hooks", tables::HOOKS, &mut app.settings.hooks),
+    clear: |settings| settings.hooks.clear(),
+    show: |app| list(app.settings.hooks.iter().map(|(hook, command)| format!("{} = {command}", hook.name()))) },
 ];
 
 impl AppKey {
@@ -286,8 +234,8 @@ impl AppKey {
     pub fn usage(&self) -> String {
         let forms = self.kind.forms();
         match self.default {
-            KeyDefault::Required => format!("{} Give {forms}.", self.help),
-            KeyDefault::Literal(default) | KeyDefault::Described(default) => {
+            Required => format!("{} Give {forms}.", self.help),
+            Literal(default) | Described(default) => {
                 format!("Give {forms}. The default is {default}.")
             }
         }
@@ -319,6 +267,18 @@ fn small_count(value: &Value) -> Result<Option<NonZeroU32>, Diagnostic> {
 /// An empty text undoes what `[defaults]` has set.
 fn optional_text(value: &Value) -> Result<Option<String>, Diagnostic> {
     Ok(Some(value::text(value)?.into_owned()).filter(|text| !text.is_empty()))
+}
+
+fn optional_path(value: &Value) -> Result<Option<PathBuf>, Diagnostic> {
+    let text = optional_text(value)?;
+    text.as_deref().map(value::path).transpose()
+}
+
+fn show_listen(Listen { name, address }: &Listen) -> String {
+    match name {
+        Some(name) => format!("{name} = {address}"),
+        None => address.to_string(),
+    }
 }
 
 fn group_name(value: &Value) -> Result<Option<Arc<str>>, Diagnostic> {

@@ -103,10 +103,10 @@ pub fn health(value: &Value) -> Result<Option<Health>, Diagnostic> {
     let lease = table.lease.unwrap_or(Duration::from_secs(90));
     if lease < interval {
         let (lease, interval) = (units::human(lease), units::human(interval));
-        return Err(Diagnostic::new(format!(
-            "a lease of {lease} would run out between checks that are {interval} apart"
-        ))
-        .hint("make lease at least as long as interval"));
+        let cause =
+            format!("a lease of {lease} would run out between checks that are {interval} apart");
+        let hint = "make lease at least as long as interval";
+        return Err(Diagnostic::new(cause).hint(hint));
     }
     let watchdog = table.watchdog.then_some(None);
     let given = [table.http.map(Some), table.command.map(Some), watchdog];

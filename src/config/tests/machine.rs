@@ -103,3 +103,9 @@ fn verify_names_what_would_fail() {
         );
     }
 }
+
+#[test]
+fn verify_names_a_no_break_space_in_a_command() {
+    let problems = problems("listen = 0\ncommand = 'sleep\u{a0}1'");
+    assert!(problems[0].contains("no-break space"), "{problems:?}");
+}
