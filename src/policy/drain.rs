@@ -138,12 +138,12 @@ impl Drain {
         self.is_calm
     }
 
-    /// `handshakes` is given if new clients have been steered away already.
-    pub fn begin_attempt(&mut self, handshakes: Option<Handshakes>, now: Instant) {
+    /// New clients have been steered away since `steered_at`.
+    pub fn begin_attempt(&mut self, steered_at: Instant, now: Instant) {
         self.attempt = Some(Attempt {
             began: now,
             emptied_at: None,
-            handshakes: handshakes.unwrap_or(Handshakes::since(now)),
+            handshakes: Handshakes::since(steered_at),
         });
         self.cursory_until = self.is_calm.then_some(now + INSTANT);
         self.look_at = now;

@@ -237,10 +237,11 @@ pub enum Failure {
 }
 
 /// Where new clients go: to `front`, but for `share` of them.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy)]
 struct Steering {
     front: Lane,
     share: Share,
+    changed_at: Option<Instant>,
 }
 
 /// What the parts of the policy share while they handle one event.
@@ -263,8 +264,12 @@ impl Turn<'_> {
     }
 
     fn steer(&mut self, front: Lane, share: Share) {
-        let steering = Steering { front, share };
-        if std::mem::replace(self.steering, steering) != steering {
+        if (self.steering.front, self.steering.share) != (front, share) {
+            *self.steering = Steering {
+                front,
+                share,
+                changed_at: Some(self.now),
+            };
             self.act(Action::Steer(front, share));
         }
     }
@@ -273,6 +278,18 @@ impl Turn<'_> {
         if !self.closed[!lane] {
             self.steer(!lane, Share::NONE);
         }
+    }
+
+    /// The latest time at which a handshake can have begun on the lane.
+    fn last_steered_to(&self, lane: Lane) -> Instant {
+        let Steering {
+            front,
+            share,
+            changed_at,
+        } = *self.steering;
+        changed_at
+            .filter(|_| lane != front && share == Share::NONE)
+            .unwrap_or(self.now)
     }
 
     /// Returns whether the app has that hook.

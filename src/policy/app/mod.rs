@@ -83,7 +83,7 @@ impl App {
         App {
             steering: Steering {
                 front,
-                share: Share::NONE,
+                ..Steering::default()
             },
             facts: Facts::default(),
         }
@@ -200,7 +200,7 @@ impl App {
 
     /// The state of the lane's instance, and its share of the new clients.
     pub fn instance(&self, lane: Lane) -> Option<(AppState, Share)> {
-        let Steering { front, share } = self.steering;
+        let Steering { front, share, .. } = self.steering;
         let share = if lane == front { share.rest() } else { share };
         Some((self.facts.instances[lane].as_ref()?.state(), share))
     }

@@ -93,8 +93,9 @@ impl Instance {
             return;
         }
         drain.has_successor = !alone;
-        drain.begin_attempt(self.mobility.give_up(), turn.now);
         turn.steer_away_from(self.lane);
+        drain.begin_attempt(turn.last_steered_to(self.lane), turn.now);
+        self.stay();
         self.phase = Phase::Draining;
         if doom.manner == Manner::IfIdle {
             self.suspend(turn);

@@ -27,18 +27,6 @@ pub enum Mobility {
     Immovable,
 }
 
-impl Mobility {
-    /// Gives up a move that has not begun, and returns the handshakes that it was waiting for.
-    pub fn give_up(&mut self) -> Option<Handshakes> {
-        let Mobility::Preparing { handshakes, .. } = self else {
-            return None;
-        };
-        let handshakes = handshakes.take();
-        *self = Mobility::Settled;
-        handshakes
-    }
-}
-
 impl Instance {
     pub fn is_moving(&self) -> bool {
         matches!(self.mobility, Mobility::Moving)
@@ -88,8 +76,11 @@ impl Instance {
         }
     }
 
+    /// Gives up a move that has not begun.
     pub fn stay(&mut self) {
-        self.mobility.give_up();
+        if let Mobility::Preparing { .. } = self.mobility {
+            self.mobility = Mobility::Settled;
+        }
     }
 
     /// Returns the lane that it is on now.

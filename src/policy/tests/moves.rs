@@ -95,6 +95,19 @@ fn a_drain_does_not_wait_again_for_a_handshake_that_a_move_has_waited_for() {
 }
 
 #[test]
+fn no_handshake_is_waited_for_on_a_lane_that_no_client_has_been_steered_to() {
+    let mut world = running(held_back(), server());
+    world.connect(syn_only());
+    world.feed(RESTART);
+    let client = world.connect(remote());
+    world.run(ms(600));
+    world.feed(RESTART);
+    world.run(secs(1));
+    assert_eq!(served(&world, client).0, 3);
+    assert!(served(&world, client).1 < ms(800));
+}
+
+#[test]
 fn a_recycle_that_falls_due_does_not_spin_while_a_move_is_prepared() {
     let (mut world, straggler) = with_straggler(server());
     world.rules = Arc::new(recycled_after(1));

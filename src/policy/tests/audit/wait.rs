@@ -1,7 +1,6 @@
 //! A new client waits for the app's stop and start, and for at most a second more. It gets the
 //! fallback only if the app cannot serve it.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -12,16 +11,25 @@ use crate::protocol::{BreakerState, Lane, PerLane};
 
 const LONGEST_STALL: Duration = Duration::from_secs(1);
 
-/// For how long each queued client has waited for nothing but the policy, or `None` once an
+/// For how long each client has waited for nothing but the policy, or `None` once an
 /// exception has applied to it.
 #[derive(Default)]
-pub struct Waits(BTreeMap<usize, Option<Duration>>);
+pub struct Waits(Vec<Option<Duration>>);
 
 impl Waits {
+    fn stall(&mut self, client: usize) -> &mut Option<Duration> {
+        if client >= self.0.len() {
+            self.0.resize(client + 1, Some(Duration::ZERO));
+        }
+        &mut self.0[client]
+    }
+
     /// An exception applies to the clients that are queued now.
     pub fn excuse(&mut self, site: &Site) {
         let queued = Lane::BOTH.into_iter().flat_map(|lane| site.queued(lane));
-        self.0.extend(queued.map(|client| (client, None)));
+        for client in queued {
+            *self.stall(client) = None;
+        }
     }
 
     /// Returns a client that will have waited too long when `span` has passed.
@@ -34,10 +42,7 @@ impl Waits {
     ) -> Option<usize> {
         let queued = Lane::BOTH.into_iter().flat_map(|lane| site.queued(lane));
         let mut queued = queued.peekable();
-        if queued.peek().is_none() {
-            self.0.clear();
-            return None;
-        }
+        queued.peek()?;
         if is_exception(site, records, is_limited, span.start) {
             self.excuse(site);
             return None;
@@ -46,7 +51,7 @@ impl Waits {
             return None;
         }
         queued.find(|&client| {
-            let stall = self.0.entry(client).or_insert(Some(Duration::ZERO));
+            let stall = self.stall(client);
             *stall = stall.map(|stall| stall + (span.end - span.start));
             *stall > Some(LONGEST_STALL)
         })
