@@ -7,16 +7,16 @@ use anyhow::anyhow;
 
 use super::client::{self, RunningSupervisor};
 use super::{Error, Result, output, target};
-use crate::protocol::{Order, Reply, Request};
+use crate::protocol::{Command, Reply, Request};
 use crate::state::text;
 
-pub fn execute(file: Option<&Path>, order: Order, apps: Vec<String>) -> Result {
-    send(&client::connect_or_fail(file, &apps)?, order, apps)
+pub fn execute(file: Option<&Path>, command: Command, apps: Vec<String>) -> Result {
+    send(&client::connect_or_fail(file, &apps)?, command, apps)
 }
 
-pub fn send(running: &RunningSupervisor, order: Order, apps: Vec<String>) -> Result {
+pub fn send(running: &RunningSupervisor, command: Command, apps: Vec<String>) -> Result {
     let RunningSupervisor { folder, holder, .. } = running;
-    let replies = running.send(&Request::Order { order, apps })?;
+    let replies = running.send(&Request::Command { command, apps })?;
     let mut replies = replies.ok_or_else(|| target::not_running(Some(folder)))?;
     output::note(format_args!("using {}", folder.source()));
     let mut result = Ok(());

@@ -11,7 +11,7 @@ use anyhow::{Context, anyhow};
 
 use super::{Error, Result, output, target};
 use crate::protocol::{Reply, Request, Snapshot};
-use crate::state::{Folder, Lock, LockHolder};
+use crate::state::{Lock, LockHolder, StateFolder};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long the lock may be held with no control socket: by a start that is still binding,
@@ -21,7 +21,7 @@ pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A supervisor that has just answered.
 pub struct RunningSupervisor {
-    pub folder: Folder,
+    pub folder: StateFolder,
     pub holder: LockHolder,
     pub snapshot: Snapshot,
 }
@@ -29,7 +29,7 @@ pub struct RunningSupervisor {
 /// Asks for the status of `apps`. `None` if no supervisor runs. One that is starting or
 /// exiting is waited for.
 pub fn connect(
-    folder: &Folder,
+    folder: &StateFolder,
     apps: &[String],
     details: bool,
 ) -> Result<Option<RunningSupervisor>> {
@@ -70,14 +70,14 @@ impl RunningSupervisor {
 
 pub struct Replies<'a> {
     stream: BufReader<UnixStream>,
-    folder: &'a Folder,
+    folder: &'a StateFolder,
     holder: LockHolder,
 }
 
 impl<'a> Replies<'a> {
     fn to(
         request: &Request,
-        folder: &'a Folder,
+        folder: &'a StateFolder,
         holder: LockHolder,
         timeout: Option<Duration>,
     ) -> Result<Option<Replies<'a>>> {
@@ -127,7 +127,11 @@ impl<'a> Replies<'a> {
     }
 }
 
-fn none_if_closed<T>(error: io::Error, folder: &Folder, holder: LockHolder) -> Result<Option<T>> {
+fn none_if_closed<T>(
+    error: io::Error,
+    folder: &StateFolder,
+    holder: LockHolder,
+) -> Result<Option<T>> {
     match error.kind() {
         ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Ok(None),
         ErrorKind::WouldBlock | ErrorKind::TimedOut => {
@@ -141,7 +145,7 @@ fn none_if_closed<T>(error: io::Error, folder: &Folder, holder: LockHolder) -> R
     }
 }
 
-fn timed_out(folder: &Folder, holder: LockHolder, waited: Duration) -> Error {
+fn timed_out(folder: &StateFolder, holder: LockHolder, waited: Duration) -> Error {
     Error::Failed(anyhow!(
         "zso ({holder}) for {} did not answer within {} s\n  \
          if it is suspended, send it CONT; if it hangs, send it KILL and run `zso stop`",

@@ -12,7 +12,7 @@ use anyhow::Context;
 use super::{Error, Result, leftovers, target};
 use crate::config::{self, Config, Flags};
 use crate::process;
-use crate::state::{ConfigSource, Folder, Lock, Logs, RunMode};
+use crate::state::{ConfigSource, Lock, Logs, RunMode, StateFolder};
 use crate::supervisor::Supervisor;
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -20,7 +20,7 @@ const TAGS: u64 = 1 << 30;
 
 /// What is to be started.
 pub struct LaunchTarget {
-    pub folder: Folder,
+    pub folder: StateFolder,
     /// The settings, if flags gave them.
     given: Option<Config>,
 }
@@ -71,7 +71,7 @@ pub struct LaunchedSupervisor {
 
 /// What must be released after the supervisor has been dropped.
 struct Cleanup {
-    folder: Folder,
+    folder: StateFolder,
     lock: Rc<Lock>,
     logs: Logs,
     tag: u32,
@@ -80,7 +80,7 @@ struct Cleanup {
 /// `None` if another process has the lock. After an error nothing is bound.
 pub fn launch(
     config: Config,
-    folder: &Folder,
+    folder: &StateFolder,
     mode: RunMode,
 ) -> anyhow::Result<Option<LaunchedSupervisor>> {
     let unusable = || target::unusable(folder);

@@ -3,7 +3,7 @@
 use anyhow::Context;
 
 use super::{Result, output, target};
-use crate::state::{Folder, Lock, text};
+use crate::state::{Lock, StateFolder, text};
 use crate::{listen, process};
 
 /// Ends the processes of the lock's last holder. Returns what to tell the user, if any ran.
@@ -14,7 +14,7 @@ pub fn end(lock: &Lock) -> Option<String> {
 }
 
 /// Leaves the folder as a clean stop would have, unless a supervisor has it.
-pub fn clear(folder: &Folder) -> Result {
+pub fn clear(folder: &StateFolder) -> Result {
     if !Lock::has_tag(folder) {
         return Ok(());
     }

@@ -14,7 +14,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::output::{self, DIM};
 use super::{Result, client, target};
 use crate::state::text::EscapeFilter;
-use crate::state::{ConfigSource, Folder, LogReader};
+use crate::state::{ConfigSource, LogReader, StateFolder};
 
 const LINES_BEFORE_FOLLOWING: usize = 10;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -68,7 +68,7 @@ pub fn execute(file: Option<&Path>, arguments: LogsArgs) -> Result {
 }
 
 /// An app with no log may not have run yet, or may be mistyped.
-fn check_app(folder: &Folder, app: &str) -> Result {
+fn check_app(folder: &StateFolder, app: &str) -> Result {
     let names = [app.to_owned()];
     if client::connect(folder, &names, false)?.is_some() {
         return Ok(());

@@ -26,7 +26,7 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueHint};
 
 use crate::config::Flags;
-use crate::protocol::Order;
+use crate::protocol::Command;
 use error::{Error, Result};
 
 const AFTER_HELP: &str = "\
@@ -170,21 +170,18 @@ pub fn main() -> ExitCode {
 
 impl Cli {
     fn execute(self) -> Result {
-        if let CliCommand::Start(_) | CliCommand::Run(_) = self.command {
-            crate::sys::heap::tune();
-        }
         let file = self.config.as_deref();
         match self.command {
             CliCommand::Start(arguments) => start::execute(file, arguments),
             CliCommand::Run(flags) => run::execute(file, flags),
             CliCommand::Stop(arguments) => stop::execute(file, arguments),
             CliCommand::Status(arguments) => status::execute(file, arguments),
-            CliCommand::Wake(AppNames { apps }) => app_command::execute(file, Order::Wake, apps),
+            CliCommand::Wake(AppNames { apps }) => app_command::execute(file, Command::Wake, apps),
             CliCommand::Sleep { apps, now } => {
-                app_command::execute(file, Order::Sleep { now }, apps.apps)
+                app_command::execute(file, Command::Sleep { now }, apps.apps)
             }
             CliCommand::Restart { apps, now } => {
-                app_command::execute(file, Order::Restart { now }, apps)
+                app_command::execute(file, Command::Restart { now }, apps)
             }
             CliCommand::Reload => reload::execute(file),
             CliCommand::Logs(arguments) => logs::execute(file, arguments),

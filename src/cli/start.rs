@@ -17,8 +17,8 @@ use super::client::{self, RunningSupervisor};
 use super::launch::{LaunchTarget, launch};
 use super::{Result, app_command, output, status, target};
 use crate::config::{self, Config, Flags};
-use crate::protocol::Order;
-use crate::state::{Folder, RunMode, text};
+use crate::protocol::Command;
+use crate::state::{RunMode, StateFolder, text};
 use crate::sys::daemon::{self, Side};
 
 #[derive(Debug, Args)]
@@ -46,7 +46,7 @@ pub fn execute(file: Option<&Path>, StartArgs { apps, flags }: StartArgs) -> Res
         && let Some(folder) = target::supervisor(file)?
         && let Some(running) = client::connect(&folder, &apps, false)?
     {
-        return app_command::send(&running, Order::Start, apps);
+        return app_command::send(&running, Command::Start, apps);
     }
     let launch_target = LaunchTarget::new(file, flags)?;
     let folder = &launch_target.folder;
@@ -83,7 +83,7 @@ pub fn execute(file: Option<&Path>, StartArgs { apps, flags }: StartArgs) -> Res
 }
 
 /// Runs in the child. Returns its exit code.
-fn supervise(config: Config, folder: &Folder, mut pipe: PipeWriter) -> i32 {
+fn supervise(config: Config, folder: &StateFolder, mut pipe: PipeWriter) -> i32 {
     let launched = daemon::detach()
         .context("cannot detach from the terminal")
         .and_then(|()| launch(config, folder, RunMode::Background));
@@ -115,7 +115,7 @@ fn await_report(child: Pid, mut pipe: PipeReader) -> Result<StartOutcome> {
     Ok(report.map_err(|_| anyhow!("zso died while it was starting; `zso logs` may say why"))?)
 }
 
-fn started(folder: &Folder, config: &Config) -> Result {
+fn started(folder: &StateFolder, config: &Config) -> Result {
     let running = client::connect(folder, &[], false)?;
     let running = running.context("zso stopped right after its start; `zso logs` says why")?;
     let headline = format!("started zso ({}) for {}", running.holder, folder.source());

@@ -9,7 +9,7 @@ use clap::Args;
 
 use super::client::{self, RunningSupervisor};
 use super::{Result, app_command, leftovers, output, target};
-use crate::protocol::{Order, Request};
+use crate::protocol::{Command, Request};
 use crate::state::{Lock, text};
 use crate::sys::daemon::ExitWatch;
 
@@ -26,7 +26,7 @@ pub struct StopArgs {
 
 pub fn execute(file: Option<&Path>, StopArgs { apps, now }: StopArgs) -> Result {
     if !apps.is_empty() {
-        return app_command::execute(file, Order::Stop { now }, apps);
+        return app_command::execute(file, Command::Stop { now }, apps);
     }
     let Some(folder) = target::supervisor(file)? else {
         output::failure(&target::not_running(None));

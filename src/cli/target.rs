@@ -12,14 +12,14 @@ use nix::unistd::geteuid;
 
 use super::{Error, Result, output};
 use crate::config::{self, Config};
-use crate::state::{ConfigSource, Folder, Lock};
+use crate::state::{ConfigSource, Lock, StateFolder};
 
 pub const FILE_NAME: &str = "zso.toml";
 const SYSTEM_FILE: &str = "/etc/zso/zso.toml";
 pub const NO_FILE: &str = "there is no zso.toml here, in a parent directory or in /etc/zso";
 
 /// For the commands that deal with a supervisor that has been started.
-pub fn supervisor(named: Option<&Path>) -> Result<Option<Folder>> {
+pub fn supervisor(named: Option<&Path>) -> Result<Option<StateFolder>> {
     if named.is_none()
         && let Some(folder) = flags_supervisor()?
     {
@@ -29,7 +29,7 @@ pub fn supervisor(named: Option<&Path>) -> Result<Option<Folder>> {
 }
 
 /// The supervisor that was given flags in this directory, if it runs or was killed.
-pub fn flags_supervisor() -> Result<Option<Folder>> {
+pub fn flags_supervisor() -> Result<Option<StateFolder>> {
     // None is found from a directory that was deleted, but a file still can be named.
     let Ok(dir) = env::current_dir() else {
         return Ok(None);
@@ -37,7 +37,7 @@ pub fn flags_supervisor() -> Result<Option<Folder>> {
     Ok(Some(folder(ConfigSource::Flags(dir))?).filter(is_in_use))
 }
 
-pub fn file(named: Option<&Path>) -> Result<Option<Folder>> {
+pub fn file(named: Option<&Path>) -> Result<Option<StateFolder>> {
     let variable = env::var_os("ZSO_CONFIG").filter(|path| !path.is_empty());
     if let Some(path) = named.or(variable.as_deref().map(Path::new)) {
         let inside = path.is_dir().then(|| path.join(FILE_NAME));
@@ -75,18 +75,18 @@ pub fn working_directory() -> Result<PathBuf> {
 }
 
 /// The state folder of `source`, which is this user's if it exists.
-pub fn folder(source: ConfigSource) -> Result<Folder> {
-    let folder = Folder::of(source).context("cannot find the state folder")?;
+pub fn folder(source: ConfigSource) -> Result<StateFolder> {
+    let folder = StateFolder::of(source).context("cannot find the state folder")?;
     folder.exists().with_context(|| unusable(&folder))?;
     Ok(folder)
 }
 
-pub fn unusable(folder: &Folder) -> String {
+pub fn unusable(folder: &StateFolder) -> String {
     format!("cannot use the state folder {}", folder.path().display())
 }
 
 /// The settings of the folder's file. `None` for a supervisor that was given flags.
-pub fn load(folder: &Folder) -> Result<Option<Config>> {
+pub fn load(folder: &StateFolder) -> Result<Option<Config>> {
     Ok(folder.source().as_file().map(config::load).transpose()?)
 }
 
@@ -106,7 +106,7 @@ pub fn app_names(config: &Config) -> Vec<&str> {
 }
 
 /// Why no supervisor answered, and what to do about it.
-pub fn not_running(folder: Option<&Folder>) -> Error {
+pub fn not_running(folder: Option<&StateFolder>) -> Error {
     Error::NotRunning(match folder {
         None => format!("zso is not running, and {NO_FILE}"),
         Some(folder) if Lock::has_tag(folder) => format!(
@@ -121,13 +121,13 @@ pub fn not_running(folder: Option<&Folder>) -> Error {
     })
 }
 
-fn file_folder(path: &Path) -> Result<Folder> {
+fn file_folder(path: &Path) -> Result<StateFolder> {
     let source = ConfigSource::file(path)
         .map_err(|error| Error::Usage(format!("cannot read {}: {error}", path.display())))?;
     folder(source)
 }
 
-fn is_in_use(folder: &Folder) -> bool {
+fn is_in_use(folder: &StateFolder) -> bool {
     Lock::has_tag(folder) || Lock::holder(folder).is_ok_and(|holder| holder.is_some())
 }
 

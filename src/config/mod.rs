@@ -21,9 +21,9 @@ pub use error::{Diagnostic, Error, quoted};
 pub use file::{MEGABYTE, read_file, read_text};
 pub use load::{Flags, check_text, from_flags, load};
 pub use model::{
-    Address, Admin, App, BreakerRules, Check, Command, Config, DrainQuiet, Fallback, Handoff,
-    Health, Home, Hook, Identity, Limits, Name, Priority, Ready, SelfPreservation, Settings,
-    program_paths,
+    Address, AdminSettings, AppConfig, AppName, BreakerSettings, Check, CommandLine, Config,
+    DrainQuiet, ExecContext, Fallback, Handoff, Health, Hook, Limits, Priority, Ready,
+    SelfPreservation, Settings, UserAccount, program_paths,
 };
 pub use parse::env_file::read_env_file;
 pub use parse::listen::localhost;

@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::error::{Error, quoted};
 use super::file::read_file;
-use super::model::{Address, App, Config, Fallback, Identity, program_paths};
+use super::model::{Address, AppConfig, Config, Fallback, UserAccount, program_paths};
 use super::parse::env_file::read_env_file;
 use crate::sys::socket::{Program, attach, instruction};
 
@@ -46,7 +46,7 @@ pub fn verify(config: &Config) -> Vec<String> {
 }
 
 /// Fails for a bad `dir`: most else is looked for in it, and would only repeat that.
-fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Result<Vec<String>, String> {
+fn problems<'a>(app: &'a AppConfig, env_files: &mut EnvFiles<'a>) -> Result<Vec<String>, String> {
     let dir = &app.home.dir;
     folder(dir, AccessFlags::X_OK)
         .map_err(|cause| format!("cannot use dir {}: {cause}", dir.display()))?;
@@ -55,7 +55,7 @@ fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Result<Vec<String
         Ok(path_var) => problems.extend(program(app, path_var).err()),
         Err(error) => problems.push(format!("bad envFile: {error}")),
     }
-    let identity = Identity::of(&app.settings);
+    let identity = UserAccount::of(&app.settings);
     problems.extend(
         identity
             .and_then(|identity| app.settings.socket_owner.resolve(identity.as_ref()))
@@ -71,7 +71,7 @@ fn problems<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Result<Vec<String
     Ok(problems)
 }
 
-fn address_problems(app: &App) -> Vec<String> {
+fn address_problems(app: &AppConfig) -> Vec<String> {
     let mut problems = Vec::from_iter(verify_allow_from(app).err());
     for listen in &app.listen {
         if let Address::Unix(path) = &listen.address
@@ -85,7 +85,7 @@ fn address_problems(app: &App) -> Vec<String> {
 
 /// An app that accepts by itself is guarded by a filter on its socket, and newer kernels allow
 /// that on TCP only with a privilege.
-pub fn verify_allow_from(app: &App) -> Result<(), String> {
+pub fn verify_allow_from(app: &AppConfig) -> Result<(), String> {
     let settings = &app.settings;
     if settings.allow_from.is_none()
         || settings.handoff.zso_accepts()
@@ -105,13 +105,16 @@ pub fn verify_allow_from(app: &App) -> Result<(), String> {
 }
 
 /// `env` wins over `envFile`, and that over zso's own environment.
-fn path_var<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Result<Option<OsString>, Error> {
+fn path_var<'a>(
+    app: &'a AppConfig,
+    env_files: &mut EnvFiles<'a>,
+) -> Result<Option<OsString>, Error> {
     let find = |env: &[(String, String)]| {
         env.iter()
             .find(|(name, _)| name == "PATH")
             .map(|(_, value)| value.clone())
     };
-    let identity = Identity::of(&app.settings).ok().flatten();
+    let identity = UserAccount::of(&app.settings).ok().flatten();
     let from_file = match &app.home.env_file {
         Some(path) => env_files
             .entry((path, identity.as_ref().map(|identity| identity.uid)))
@@ -123,12 +126,12 @@ fn path_var<'a>(app: &'a App, env_files: &mut EnvFiles<'a>) -> Result<Option<OsS
         .or(from_file)
         .map(OsString::from)
         .or_else(|| match identity {
-            Some(_) => Some(Identity::PATH.into()),
+            Some(_) => Some(UserAccount::PATH.into()),
             None => std::env::var_os("PATH"),
         }))
 }
 
-fn program(app: &App, path_var: Option<OsString>) -> Result<(), String> {
+fn program(app: &AppConfig, path_var: Option<OsString>) -> Result<(), String> {
     let dir = &app.home.dir;
     let program = app
         .settings

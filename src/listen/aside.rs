@@ -2,34 +2,24 @@
 //! before it is ready, and clients wait on both lanes.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
-use socket2::Socket;
-
-use super::listener::{Listener, Place};
+use super::listener::{Endpoint, Listener, ProbeListener};
 use crate::protocol::Lane;
 use crate::sys::socket::set_signals;
-
-pub(super) struct Aside {
-    /// The lane that it stands in for.
-    lane: Lane,
-    socket: Socket,
-    /// A Unix socket's file, which has no name.
-    pub file: Option<OwnedFd>,
-}
 
 impl Listener {
     pub fn open_aside(&mut self, lane: Lane) -> io::Result<()> {
         let (socket, file) = match &self.place {
-            Place::Unix(path) => {
+            Endpoint::Unix(path) => {
                 let (socket, file) = path.bind_nameless()?;
                 self.listen(&socket)?;
                 (socket, Some(file))
             }
-            Place::Inet(_) => (self.new_lane(&[])?.ok_or(io::ErrorKind::Unsupported)?, None),
+            Endpoint::Inet(_) => (self.new_lane(&[])?.ok_or(io::ErrorKind::Unsupported)?, None),
         };
         set_signals(socket.as_fd(), false)?;
-        self.aside = Some(Box::new(Aside { lane, socket, file }));
+        self.aside = Some(Box::new(ProbeListener { lane, socket, file }));
         Ok(())
     }
 
@@ -38,7 +28,7 @@ impl Listener {
         self.aside.take_if(|aside| aside.lane == lane).is_some()
     }
 
-    pub(super) fn aside(&self, lane: Lane) -> Option<&Aside> {
+    pub(super) fn aside(&self, lane: Lane) -> Option<&ProbeListener> {
         self.aside.as_deref().filter(|aside| aside.lane == lane)
     }
 

@@ -7,18 +7,18 @@ use netlink_packet_sock_diag::unix::UnixResponse;
 use netlink_packet_sock_diag::unix::nlas::Nla;
 use socket2::{SockAddr, Socket};
 
-use super::diag::{Diag, Peer, Seen};
-use super::listener::{Listener, Place};
+use super::diag::{Diag, Peer, SocketInfo};
+use super::listener::{Endpoint, Listener};
 use crate::sys::socket::inode;
 
 impl Listener {
     /// Those of both lanes, but for those of Unix clients in other network namespaces, which
     /// the kernel files under the client's.
-    pub fn connections(&self, diag: &Diag) -> io::Result<Vec<Seen>> {
+    pub fn connections(&self, diag: &Diag) -> io::Result<Vec<SocketInfo>> {
         match self.place {
-            Place::Inet(port) if port.is_udp => return Ok(Vec::new()),
-            Place::Inet(port) => return diag.tcp_connections(port.address),
-            Place::Unix(_) => {}
+            Endpoint::Inet(port) if port.is_udp => return Ok(Vec::new()),
+            Endpoint::Inet(port) => return diag.tcp_connections(port.address),
+            Endpoint::Unix(_) => {}
         }
         // An accepted socket is bound to the same file as its listener.
         fn file(socket: &UnixResponse) -> Option<&Nla> {
@@ -39,9 +39,9 @@ impl Listener {
         let accepted = others
             .into_iter()
             .filter(|socket| file(socket).is_some_and(|f| files.contains(&f)));
-        let seen = |socket: &UnixResponse| Seen {
+        let seen = |socket: &UnixResponse| SocketInfo {
             peer: socket.peer().map(|peer| Peer::Unix(peer.into())),
-            ..Seen::opaque(socket.header.inode.into())
+            ..SocketInfo::opaque(socket.header.inode.into())
         };
         Ok(accepted.map(seen).collect())
     }

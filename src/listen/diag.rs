@@ -12,7 +12,7 @@ use netlink_packet_sock_diag::unix::{self, ShowFlags, UnixRequest, UnixResponse}
 use netlink_packet_sock_diag::{SockDiagMessage, constants};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::protocol::{Connection, Stage};
+use crate::protocol::{Connection, ConnectionStage};
 use crate::sys::socket::inode;
 
 /// A peer that has acknowledged nothing for this long, of all that was sent again, is gone.
@@ -21,7 +21,7 @@ const ANY_COOKIE: [u8; 8] = [0xff; 8];
 
 /// A connection on one of zso's addresses.
 #[derive(Debug, Clone, Copy)]
-pub struct Seen {
+pub struct SocketInfo {
     pub connection: Connection,
     /// 0 while no process has it: before `accept`, and after `close`.
     pub inode: u64,
@@ -66,10 +66,10 @@ impl Peer {
     }
 }
 
-impl Seen {
+impl SocketInfo {
     /// A connection for which the kernel keeps no counters, as for a Unix one.
-    pub fn opaque(inode: u64) -> Seen {
-        Seen {
+    pub fn opaque(inode: u64) -> SocketInfo {
+        SocketInfo {
             connection: Connection::unanswered(inode),
             inode,
             peer: None,
@@ -102,7 +102,7 @@ impl Diag {
     }
 
     /// The TCP connections that a listener on `address` has made or is making.
-    pub fn tcp_connections(&self, address: SocketAddr) -> io::Result<Vec<Seen>> {
+    pub fn tcp_connections(&self, address: SocketAddr) -> io::Result<Vec<SocketInfo>> {
         use inet::StateFlags as State;
         let states =
             State::all() - State::LISTEN - State::TIME_WAIT - State::CLOSE - State::SYN_SENT;
@@ -114,7 +114,7 @@ impl Diag {
                 let connection = connection(socket);
                 let peer =
                     SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
-                seen.push(Seen {
+                seen.push(SocketInfo {
                     connection,
                     inode: socket.header.inode.into(),
                     peer: Some(Peer::Inet(peer)),
@@ -132,7 +132,7 @@ impl Diag {
     }
 
     /// The connection, if a process still has it. The kernel looks up just this one.
-    pub fn find_again(&self, seen: &Seen) -> Option<Connection> {
+    pub fn find_again(&self, seen: &SocketInfo) -> Option<Connection> {
         let (Some(local), Some(Peer::Inet(peer))) = (seen.local, seen.peer) else {
             let sockets = self.unix(seen.inode as u32, ShowFlags::empty(), 0).ok()?;
             return sockets.first().map(|_| seen.connection);
@@ -144,7 +144,7 @@ impl Diag {
         is_held.then_some(seen.connection)
     }
 
-    pub fn far_end(&self, seen: &Seen) -> FarEnd {
+    pub fn far_end(&self, seen: &SocketInfo) -> FarEnd {
         match (seen.local, seen.peer) {
             (Some(local), Some(Peer::Inet(peer))) => self.tcp_far_end(local, peer),
             (_, Some(Peer::Unix(inode))) => FarEnd::of(inode),
@@ -213,8 +213,8 @@ impl Diag {
         ports
     }
 
-    /// The sockets in `states` with the family and the port, unless 0, of `address`. The IPv4 clients of
-    /// a dual-stack listener belong to its family.
+    /// The sockets in `states` with the family and the port, unless 0, of `address`. The IPv4
+    /// clients of a dual-stack listener belong to its family.
     pub fn inet(
         &self,
         protocol: u8,
@@ -342,6 +342,20 @@ pub(super) fn every_family(port: u16) -> [SocketAddr; 2] {
     ]
 }
 
+/// Whether the machine has so many sockets in `TIME_WAIT` that a listing, which walks over them
+/// all, takes longer than reading a server's descriptors.
+pub fn listing_is_slow() -> bool {
+    const MANY: u32 = 2000;
+    let counts = std::fs::read_to_string("/proc/net/sockstat").unwrap_or_default();
+    let waiting = counts
+        .split_whitespace()
+        .skip_while(|&word| word != "tw")
+        .nth(1);
+    waiting
+        .and_then(|it| it.parse().ok())
+        .is_some_and(|it: u32| it > MANY)
+}
+
 /// Whether both ends of a connection are on this machine.
 pub fn is_local(local: SocketAddr, peer: SocketAddr) -> bool {
     let peer = peer.ip().to_canonical();
@@ -368,12 +382,14 @@ fn connection(socket: &InetResponse) -> Connection {
     let since = |ms: u32| Duration::from_millis(ms.into());
     let stage = match info {
         // With TCP Fast Open a process can hold a connection in this state.
-        _ if header.state == constants::TCP_SYN_RECV && header.inode == 0 => Stage::HalfOpen,
-        Some(info) if info.data_segs_in == 0 && info.data_segs_out == 0 => Stage::Unused,
-        Some(info) if header.recv_queue == 0 && header.send_queue == 0 && spoke_last(info) => {
-            Stage::Answered
+        _ if header.state == constants::TCP_SYN_RECV && header.inode == 0 => {
+            ConnectionStage::HalfOpen
         }
-        _ => Stage::Unanswered,
+        Some(info) if info.data_segs_in == 0 && info.data_segs_out == 0 => ConnectionStage::Unused,
+        Some(info) if header.recv_queue == 0 && header.send_queue == 0 && spoke_last(info) => {
+            ConnectionStage::Answered
+        }
+        _ => ConnectionStage::Unanswered,
     };
     let silent = since(info.map_or(0, |info| info.last_data_sent.min(info.last_data_recv)));
     Connection {

@@ -24,7 +24,7 @@ pub const KEEP_ALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_retries(6);
 
 #[derive(Clone, Copy)]
-pub struct Port {
+pub struct InetSocket {
     /// With the real port, once a lane is bound.
     pub address: SocketAddr,
     pub is_udp: bool,
@@ -32,7 +32,7 @@ pub struct Port {
     pub eldest: Lane,
 }
 
-impl Port {
+impl InetSocket {
     pub fn address(&self) -> Address {
         if self.is_udp {
             Address::Udp(self.address)
@@ -171,7 +171,7 @@ pub fn source_for(client: &Socket, target: IpAddr) -> io::Result<Option<IpAddr>>
 
 /// A TCP listener from which zso itself accepts.
 pub fn own_port(address: SocketAddr) -> io::Result<Socket> {
-    let mut port = Port {
+    let mut port = InetSocket {
         address,
         is_udp: false,
         eldest: Lane::A,

@@ -14,26 +14,26 @@ use nix::unistd::geteuid;
 use socket2::{Socket, Type};
 
 use super::diag::Diag;
-use super::inet::Port;
-use super::listener::{Listener, Place, arm};
-use super::store::{Custody, Key, Name, Store, stable_key};
+use super::inet::InetSocket;
+use super::listener::{Endpoint, Listener, arm};
+use super::store::{AddressKey, FdName, FdStore, StoredLanes, stable_key};
 use super::unix::{Ownership, SocketPath};
-use crate::config::{Address, App};
+use crate::config::{Address, AppConfig};
 use crate::protocol::{Lane, PerLane};
 use crate::sys::socket as sys;
 
 #[derive(Default)]
-pub struct Heritage {
+pub struct InheritedSockets {
     /// By the key of the address. They stay, since a reload may give one to an app.
-    units: HashMap<Key, (String, Socket)>,
-    stored: RefCell<HashMap<Key, Vec<(Name, Socket)>>>,
+    units: HashMap<AddressKey, (String, Socket)>,
+    stored: RefCell<HashMap<AddressKey, Vec<(FdName, Socket)>>>,
     /// From the key of a port 0 to that of the port that was chosen for it.
-    chosen: HashMap<Key, Key>,
+    chosen: HashMap<AddressKey, AddressKey>,
     /// The names of descriptors that no app could listen on.
     unusable: Vec<String>,
 }
 
-fn key_of(address: &Address) -> Key {
+fn key_of(address: &Address) -> AddressKey {
     match address {
         // /var/run and /run are one folder.
         Address::Unix(path) => {
@@ -51,7 +51,7 @@ fn key_of(address: &Address) -> Key {
 }
 
 /// What the stored lanes of one of an app's addresses are found by, if not by their own address.
-pub fn key(app: &App, index: usize) -> Option<Key> {
+pub fn key(app: &AppConfig, index: usize) -> Option<AddressKey> {
     let address = &app.listen.get(index)?.address;
     match address.port() {
         None => Some(key_of(address)),
@@ -81,19 +81,19 @@ fn address_of(socket: &Socket) -> Option<Address> {
     }
 }
 
-impl Heritage {
+impl InheritedSockets {
     /// Call it early: it frees the low descriptors.
-    pub fn take() -> Heritage {
-        let mut heritage = Heritage::default();
+    pub fn take() -> InheritedSockets {
+        let mut inherited = InheritedSockets::default();
         for (label, fd) in crate::sys::inherit::take() {
             let socket = Socket::from(fd);
             let Some(address) = address_of(&socket) else {
-                heritage.unusable.push(label);
+                inherited.unusable.push(label);
                 continue;
             };
-            let Some(name) = Name::parse(&label) else {
-                if let Some((twin, _)) = heritage.units.insert(key_of(&address), (label, socket)) {
-                    heritage.unusable.push(twin);
+            let Some(name) = FdName::parse(&label) else {
+                if let Some((twin, _)) = inherited.units.insert(key_of(&address), (label, socket)) {
+                    inherited.unusable.push(twin);
                 }
                 continue;
             };
@@ -101,20 +101,20 @@ impl Heritage {
                 .key
                 .filter(|_| address.is_unix())
                 .unwrap_or_else(|| key_of(&address));
-            heritage
+            inherited
                 .chosen
                 .extend(name.key.map(|configured| (configured, key)));
-            heritage
+            inherited
                 .stored
                 .get_mut()
                 .entry(key)
                 .or_default()
                 .push((name, socket));
         }
-        heritage
+        inherited
     }
 
-    fn find(&self, app: &App, index: usize) -> Key {
+    fn find(&self, app: &AppConfig, index: usize) -> AddressKey {
         match key(app, index) {
             Some(key) => self.chosen.get(&key).copied().unwrap_or(key),
             None => key_of(&app.listen[index].address),
@@ -123,7 +123,7 @@ impl Heritage {
 
     /// Reports the sockets of units that none of `apps` has, and gives up such stored ones.
     /// Returns the paths of the latter, which are dead once the store has let go too.
-    pub fn prune(&mut self, apps: &[App], store: Option<&Store>) -> Vec<PathBuf> {
+    pub fn prune(&mut self, apps: &[AppConfig], store: Option<&FdStore>) -> Vec<PathBuf> {
         for label in std::mem::take(&mut self.unusable) {
             log::warn!(
                 "ignoring the descriptor {label:?} in LISTEN_FDS: zso takes one TCP, UDP or Unix stream listener an address"
@@ -135,7 +135,7 @@ impl Heritage {
         let addresses = apps
             .iter()
             .flat_map(|app| (0..app.listen.len()).map(move |index| (app, index)));
-        let wanted: HashSet<Key> = addresses
+        let wanted: HashSet<AddressKey> = addresses
             .map(|(app, index)| self.find(app, index))
             .collect();
         for (_, (label, socket)) in self.units.iter().filter(|(key, _)| !wanted.contains(key)) {
@@ -157,7 +157,7 @@ impl Heritage {
             .get_mut()
             .extract_if(|key, _| !wanted.contains(key))
             .flat_map(|(_, lanes)| lanes);
-        let close = |(name, socket): (Name, Socket)| {
+        let close = |(name, socket): (FdName, Socket)| {
             store.inspect(|store| store.remove(name));
             Some(socket.local_addr().ok()?.as_pathname()?.to_owned())
         };
@@ -170,25 +170,25 @@ impl Heritage {
     /// The listener of one of an app's addresses, if zso has inherited any of its lanes.
     pub fn resume(
         &self,
-        app: &App,
+        app: &AppConfig,
         index: usize,
         owner: Ownership,
         state_dir: &Rc<OwnedFd>,
-        store: Option<&Rc<Store>>,
+        store: Option<&Rc<FdStore>>,
         diag: &Diag,
     ) -> io::Result<Option<Listener>> {
         if self.units.is_empty() && self.stored.borrow().is_empty() {
             return Ok(None);
         }
         let (key, address) = (self.find(app, index), &app.listen[index].address);
-        let mut custody = Custody {
+        let mut stored_lanes = StoredLanes {
             store: store.cloned(),
-            ..Custody::default()
+            ..StoredLanes::default()
         };
         let mut lanes = PerLane::<Option<Socket>>::default();
         for (name, socket) in self.stored.borrow_mut().remove(&key).unwrap_or_default() {
             let lane = Lane::BOTH[usize::from(name.is_second)];
-            (custody.names[lane], lanes[lane]) = (Some(name), Some(socket));
+            (stored_lanes.names[lane], lanes[lane]) = (Some(name), Some(socket));
         }
         // A Unix lane that an app has shut down has been replaced by a stored one.
         let is_alive = |socket: &Socket| !address.is_unix() || !sys::is_shut(socket.as_fd());
@@ -196,12 +196,12 @@ impl Heritage {
             check_unit(socket)?;
             let is_second = !address.is_unix() && lanes[Lane::A].is_some();
             let lane = Lane::BOTH[usize::from(is_second)];
-            custody.names[lane]
+            stored_lanes.names[lane]
                 .take()
                 .zip(store)
                 .into_iter()
                 .for_each(|(name, store)| store.remove(name));
-            custody.unit = Some((lane, sys::inode(socket.as_fd())));
+            stored_lanes.unit = Some((lane, sys::inode(socket.as_fd())));
             lanes[lane] = Some(socket.try_clone()?);
         }
         let Some(real) = lanes.0.iter().flatten().find_map(address_of) else {
@@ -211,9 +211,9 @@ impl Heritage {
         let (place, front) = match (address, real) {
             (Address::Unix(path), _) => {
                 let mut path = SocketPath::new(path, app.settings.socket_mode, owner, state_dir)?;
-                let inodes = PerLane(custody.names.0.map(|name| name.map(|name| name.inode)));
-                let front = path.resume(&mut lanes, inodes, custody.unit.is_some())?;
-                (Place::Unix(Box::new(path)), Some(front))
+                let inodes = PerLane(stored_lanes.names.0.map(|name| name.map(|name| name.inode)));
+                let front = path.resume(&mut lanes, inodes, stored_lanes.unit.is_some())?;
+                (Endpoint::Unix(Box::new(path)), Some(front))
             }
             (_, Address::Tcp(inet) | Address::Udp(inet)) => {
                 let eldest = if lanes[Lane::A].is_some() {
@@ -222,7 +222,7 @@ impl Heritage {
                     Lane::B
                 };
                 (
-                    Place::Inet(Port {
+                    Endpoint::Inet(InetSocket {
                         address: inet,
                         is_udp: address.is_udp(),
                         eldest,
@@ -233,7 +233,7 @@ impl Heritage {
             (_, Address::Unix(_)) => unreachable!("a path has the key of no port"),
         };
         let mut listener = Listener::of(place, lanes, &app.settings);
-        listener.custody = Some(Box::new(custody));
+        listener.stored_lanes = Some(Box::new(stored_lanes));
         let queued = PerLane(Lane::BOTH.map(|lane| listener.length(lane, diag)));
         // The kernel does not tell where it steers, but that is where clients have come since.
         let rank = |lane| (queued[lane], listener.lanes[lane].is_some());
@@ -245,7 +245,7 @@ impl Heritage {
         listener.front = front.unwrap_or(fuller);
         // Their signals have gone to another process.
         for lane in Lane::BOTH {
-            (0..queued[lane]).for_each(|_| listener.tallies[lane].arrive());
+            (0..queued[lane]).for_each(|_| listener.counters[lane].arrive());
         }
         listener.take_over()?;
         Ok(Some(listener))
@@ -296,7 +296,7 @@ impl Listener {
         for lane in Lane::BOTH {
             self.revive(lane)?;
             self.mend(lane)?;
-            self.tallies[lane].go_blind();
+            self.counters[lane].mark_count_lost();
         }
         if self.is_filtered() && !self.is_unix() {
             self.filter(None)?;

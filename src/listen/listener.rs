@@ -15,11 +15,10 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::PollFlags;
 use socket2::Socket;
 
-use super::aside::Aside;
-use super::inet::Port;
+use super::counter::{ArrivalCounter, ArrivalCounters};
+use super::inet::InetSocket;
 use super::programs;
-use super::store::Custody;
-use super::tally::{Tallies, Tally};
+use super::store::StoredLanes;
 use super::unix::{Ownership, SocketPath};
 use crate::config::{Address, Settings};
 use crate::protocol::{Lane, PerLane, Share};
@@ -34,24 +33,46 @@ static KERNELS_BACKLOG: LazyLock<u32> = LazyLock::new(|| {
 });
 
 pub struct Listener {
-    pub(super) place: Place,
+    pub(super) place: Endpoint,
     pub(super) lanes: PerLane<Option<Socket>>,
     /// A third member of the group, which gets the clients that `allowFrom` keeps out where zso
     /// does the accepting. Unlike a filter it needs no privilege, but it would close with zso and
     /// leave a lane open that an app has.
     pub(super) trap: Option<Socket>,
-    pub(super) aside: Option<Box<Aside>>,
-    pub tallies: Tallies,
+    pub(super) aside: Option<Box<ProbeListener>>,
+    pub counters: ArrivalCounters,
     pub(super) settings: Arc<Settings>,
     pub(super) front: Lane,
     /// Of the new clients, those that go to the other lane.
     pub(super) share: Share,
     pub(super) sealed: bool,
-    pub(super) custody: Option<Box<Custody>>,
+    pub(super) next_owner: NextOwner,
+    pub(super) stored_lanes: Option<Box<StoredLanes>>,
 }
 
-pub(super) enum Place {
-    Inet(Port),
+/// Who gets the socket, with its queue, when its app has stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NextOwner {
+    Nobody,
+    /// An app of the reloaded file.
+    App,
+    /// zso is stopping, so only the socket unit that it came from, if any.
+    SocketUnit,
+    /// zso is restarting.
+    Zso,
+}
+
+/// A listener that only zso's probes reach.
+pub(super) struct ProbeListener {
+    /// The lane that it stands in for.
+    pub lane: Lane,
+    pub socket: Socket,
+    /// A Unix socket's file, which has no name.
+    pub file: Option<OwnedFd>,
+}
+
+pub(super) enum Endpoint {
+    Inet(InetSocket),
     Unix(Box<SocketPath>),
 }
 
@@ -66,7 +87,7 @@ impl Listener {
     ) -> io::Result<Listener> {
         let (place, lanes) = match *address {
             Address::Tcp(inet) | Address::Udp(inet) => (
-                Place::Inet(Port {
+                Endpoint::Inet(InetSocket {
                     address: inet,
                     is_udp: address.is_udp(),
                     eldest: Lane::A,
@@ -77,7 +98,7 @@ impl Listener {
                 check_room()?;
                 let mut path = SocketPath::new(path, settings.socket_mode, owner, state_dir)?;
                 let lanes = PerLane(path.bind_lanes()?.0.map(Some));
-                (Place::Unix(Box::new(path)), lanes)
+                (Endpoint::Unix(Box::new(path)), lanes)
             }
         };
         let mut listener = Listener::of(place, lanes, settings);
@@ -97,21 +118,22 @@ impl Listener {
     }
 
     pub(super) fn of(
-        place: Place,
+        place: Endpoint,
         lanes: PerLane<Option<Socket>>,
         settings: &Arc<Settings>,
     ) -> Listener {
         Listener {
             place,
             lanes,
-            tallies: Tallies::default(),
+            counters: ArrivalCounters::default(),
             settings: settings.clone(),
             front: Lane::A,
             share: Share::NONE,
             sealed: false,
+            next_owner: NextOwner::Nobody,
             trap: None,
             aside: None,
-            custody: None,
+            stored_lanes: None,
         }
     }
 
@@ -122,9 +144,9 @@ impl Listener {
         self.settings = settings.clone();
         let needs_filter = was_filtered || self.is_filtered();
         match &mut self.place {
-            Place::Unix(path) => path.set_access(settings.socket_mode, owner)?,
-            Place::Inet(_) if needs_filter => self.filter(None)?,
-            Place::Inet(_) => {}
+            Endpoint::Unix(path) => path.set_access(settings.socket_mode, owner)?,
+            Endpoint::Inet(_) if needs_filter => self.filter(None)?,
+            Endpoint::Inet(_) => {}
         }
         self.complete()?;
         self.lanes
@@ -146,17 +168,17 @@ impl Listener {
     /// The address with its real port.
     pub fn address(&self) -> Address {
         match &self.place {
-            Place::Inet(port) => port.address(),
-            Place::Unix(path) => Address::Unix(path.path().into()),
+            Endpoint::Inet(port) => port.address(),
+            Endpoint::Unix(path) => Address::Unix(path.path().into()),
         }
     }
 
     pub fn is_udp(&self) -> bool {
-        matches!(self.place, Place::Inet(Port { is_udp: true, .. }))
+        matches!(self.place, Endpoint::Inet(InetSocket { is_udp: true, .. }))
     }
 
     pub fn is_unix(&self) -> bool {
-        matches!(self.place, Place::Unix(_))
+        matches!(self.place, Endpoint::Unix(_))
     }
 
     pub fn socket(&self, lane: Lane) -> Option<BorrowedFd<'_>> {
@@ -176,7 +198,7 @@ impl Listener {
     pub(super) fn complete(&mut self) -> io::Result<()> {
         // A new lane can get a client before the program is attached. So where no client may
         // reach an instance early, it is not made at the very moment that clients come.
-        if self.settings.holds_clients_back() {
+        if self.settings.delays_clients_until_ready() {
             self.open(!self.front)?;
         }
         self.set_trap()
@@ -203,7 +225,7 @@ impl Listener {
 
     /// Filter and signals come first, so that no stranger gets in and no client goes uncounted.
     pub(super) fn new_lane(&mut self, others: &[&Socket]) -> io::Result<Option<Socket>> {
-        let Place::Inet(mut port) = self.place else {
+        let Endpoint::Inet(mut port) = self.place else {
             return Ok(None);
         };
         let socket = port.socket()?;
@@ -235,7 +257,7 @@ impl Listener {
             sys::make_unreachable(socket.as_fd())?;
         }
         self.listen(&socket)?;
-        self.place = Place::Inet(port);
+        self.place = Endpoint::Inet(port);
         Ok(Some(socket))
     }
 
@@ -291,8 +313,8 @@ impl Listener {
             &self.lanes[self.front],
             &self.lanes[!self.front],
         ) {
-            (Place::Unix(path), ..) if !self.sealed => path.point_to(self.front),
-            (Place::Inet(port), Some(front), Some(back)) => {
+            (Endpoint::Unix(path), ..) if !self.sealed => path.point_to(self.front),
+            (Endpoint::Inet(port), Some(front), Some(back)) => {
                 // A lane that was shut down has left the group.
                 let member = if sys::is_shut(front.as_fd()) {
                     back
@@ -302,7 +324,7 @@ impl Listener {
                 let allowed = self.trap.as_ref().and(self.settings.allow_from.as_deref());
                 port.steer(member, self.front, self.share, allowed, exception)
             }
-            (Place::Unix(_) | Place::Inet(_), ..) => Ok(()),
+            (Endpoint::Unix(_) | Endpoint::Inet(_), ..) => Ok(()),
         }
     }
 
@@ -314,10 +336,10 @@ impl Listener {
         }
         self.sealed = true;
         match &self.place {
-            Place::Unix(path) => path.withdraw(),
+            Endpoint::Unix(path) => path.withdraw(),
             // An unreachable socket could not send its replies either.
-            Place::Inet(port) if port.is_udp => self.filter(None)?,
-            Place::Inet(_) => self
+            Endpoint::Inet(port) if port.is_udp => self.filter(None)?,
+            Endpoint::Inet(_) => self
                 .lanes
                 .0
                 .iter()
@@ -360,6 +382,7 @@ impl Listener {
 
     /// Makes a lane usable again that an app has shut down or, with UDP, connected to one client.
     pub fn revive(&mut self, lane: Lane) -> io::Result<()> {
+        self.aside.take_if(|aside| aside.lane == lane);
         let connected = self.is_udp()
             && self.lanes[lane]
                 .as_ref()
@@ -372,11 +395,13 @@ impl Listener {
     }
 
     fn replace(&mut self, lane: Lane) -> io::Result<()> {
-        self.tallies[lane] = Tally::default();
+        self.counters[lane] = ArrivalCounter::default();
         match &mut self.place {
             // The new socket joins last, and takes the old one's place when that leaves.
-            Place::Inet(Port { is_udp: true, .. }) => self.lanes[lane] = self.new_lane(&[])?,
-            Place::Inet(port) => {
+            Endpoint::Inet(InetSocket { is_udp: true, .. }) => {
+                self.lanes[lane] = self.new_lane(&[])?
+            }
+            Endpoint::Inet(port) => {
                 // The lane has left the group and joins it last. The program must know that
                 // before the lane can be picked.
                 match &self.lanes[!lane] {
@@ -387,7 +412,7 @@ impl Listener {
                     Some(_) | None => port.eldest = lane,
                 }
             }
-            Place::Unix(path) => self.lanes[lane] = Some(path.bind_again(lane)?),
+            Endpoint::Unix(path) => self.lanes[lane] = Some(path.bind_again(lane)?),
         }
         self.lanes[lane]
             .iter()
@@ -401,7 +426,7 @@ impl Listener {
         state_dir: &Rc<OwnedFd>,
         taken: PerLane<bool>,
     ) -> io::Result<Vec<Lane>> {
-        let (Place::Unix(path), false) = (&mut self.place, self.sealed) else {
+        let (Endpoint::Unix(path), false) = (&mut self.place, self.sealed) else {
             return Ok(Vec::new());
         };
         let has_clients =
@@ -424,7 +449,7 @@ impl Listener {
             return Ok(());
         };
         if fcntl(socket, FcntlArg::F_GETFL)? & OFlag::O_ASYNC.bits() == 0 {
-            self.tallies[lane].go_blind();
+            self.counters[lane].mark_count_lost();
             arm(socket)?;
         }
         self.keep_backlog(socket, false)?;

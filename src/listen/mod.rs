@@ -1,32 +1,33 @@
 //! Holds the listening sockets, steers new clients between lanes, and counts and looks at
 //! connections without accepting them.
 
+mod address_owner;
 mod aside;
 mod connections;
+mod counter;
 mod diag;
 mod folder;
-mod ghosts;
-mod holder;
+mod hangups;
 mod inet;
 mod inherit;
 mod listener;
+mod next_owner;
 mod programs;
 mod queue;
 mod store;
-mod tally;
 mod unix;
 
 use std::fs::File;
 use std::path::Path;
 use std::rc::Rc;
 
-pub use diag::{Diag, FarEnd, Peer, Seen, is_local};
-pub use ghosts::has_spoken;
-pub use holder::why_not_bound;
+pub use address_owner::why_not_bound;
+pub use diag::{Diag, FarEnd, Peer, SocketInfo, is_local, listing_is_slow};
+pub use hangups::has_spoken;
 pub use inet::{KEEP_ALIVE, own_port, source_for};
-pub use inherit::{Heritage, key, remove_paths};
-pub use listener::Listener;
-pub use store::{Change, Store};
+pub use inherit::{InheritedSockets, key, remove_paths};
+pub use listener::{Listener, NextOwner};
+pub use store::{FdStore, StoreChange};
 pub use unix::Ownership;
 
 use crate::config::{Address, Config};

@@ -17,15 +17,15 @@ const DROP: u32 = 0;
 const LOOPBACK_INDEX: u32 = 1;
 
 /// That a field of the packet, masked, has a value.
-struct Test {
+struct FieldTest {
     size: u32,
     offset: i32,
     mask: u32,
     value: u32,
 }
 
-fn test(size: u32, offset: i32, value: u32) -> Test {
-    Test {
+fn test(size: u32, offset: i32, value: u32) -> FieldTest {
+    FieldTest {
         size,
         offset,
         mask: u32::MAX,
@@ -38,7 +38,7 @@ fn give(result: u32) -> sock_filter {
 }
 
 /// Runs `then` if every test holds, and else skips it.
-fn rule(tests: &[Test], then: sock_filter) -> Vec<sock_filter> {
+fn rule(tests: &[FieldTest], then: sock_filter) -> Vec<sock_filter> {
     let mut code = vec![then];
     for test in tests.iter().rev() {
         let check = sock_filter {
@@ -53,15 +53,15 @@ fn rule(tests: &[Test], then: sock_filter) -> Vec<sock_filter> {
     code
 }
 
-fn version(is_ipv4: bool) -> Test {
-    Test {
+fn version(is_ipv4: bool) -> FieldTest {
+    FieldTest {
         mask: 0xf0,
         ..test(BPF_B, SKF_NET_OFF, if is_ipv4 { 0x40 } else { 0x60 })
     }
 }
 
 /// The packets of zso's own connection from `source`. They have no IP options.
-fn own(source: SocketAddr) -> [Test; 3] {
+fn own(source: SocketAddr) -> [FieldTest; 3] {
     let is_ipv4 = source.ip().to_canonical().is_ipv4();
     [
         test(BPF_W, SKF_AD_OFF + SKF_AD_IFINDEX, LOOPBACK_INDEX),
@@ -74,7 +74,7 @@ fn own(source: SocketAddr) -> [Test; 3] {
     ]
 }
 
-fn from_network(network: &IpNet) -> Vec<Test> {
+fn from_network(network: &IpNet) -> Vec<FieldTest> {
     let (offset, words) = match network {
         IpNet::V4(network) => (
             12,
@@ -91,7 +91,7 @@ fn from_network(network: &IpNet) -> Vec<Test> {
         }
     };
     let words = (0..).zip(words).filter(|&(_, (_, mask))| mask != 0);
-    let tests = words.map(|(index, (value, mask))| Test {
+    let tests = words.map(|(index, (value, mask))| FieldTest {
         mask,
         ..test(BPF_W, SKF_NET_OFF + offset + 4 * index, value)
     });

@@ -11,7 +11,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::diag::Diag;
 use super::inet::source_for;
-use super::listener::{Listener, Place};
+use super::listener::{Endpoint, Listener};
 use crate::protocol::{Lane, Queue, Share};
 use crate::sys::credentials::Credentials;
 use crate::sys::descriptors::check_room;
@@ -23,19 +23,19 @@ const CATCHES_PER_TURN: usize = 64;
 
 impl Listener {
     /// Read the arrival signals first.
-    pub fn look(&mut self, lane: Lane, diag: &Diag) -> Queue {
+    pub fn observe(&mut self, lane: Lane, diag: &Diag) -> Queue {
         let length = self.length(lane, diag);
         Queue {
             datagrams: self.is_udp(),
             divisible: !self.is_unix(),
-            ..self.tallies.look(lane, length)
+            ..self.counters.observe(lane, length)
         }
     }
 
-    /// How many clients wait, without using up what the next look has to tell.
+    /// How many clients wait, without using up what the next observation has to tell.
     pub fn waiting(&mut self, lane: Lane, diag: &Diag) -> u32 {
         let length = self.length(lane, diag);
-        self.tallies[lane].compare(length)
+        self.counters[lane].compare(length)
     }
 
     pub fn length(&mut self, lane: Lane, diag: &Diag) -> u32 {
@@ -47,21 +47,21 @@ impl Listener {
                 && !sys::is_shut(socket)
         };
         let length = match &self.place {
-            Place::Inet(port) if !port.is_udp => {
+            Endpoint::Inet(port) if !port.is_udp => {
                 sys::accept_queue(socket).map(|(length, _)| length)
             }
-            Place::Inet(_) => {
+            Endpoint::Inet(_) => {
                 let memory = if any() {
                     sys::receive_memory(socket)
                 } else {
                     Ok(0)
                 };
                 memory.map(|bytes| {
-                    self.tallies[lane].estimate_datagrams(bytes, sys::last_read_stamp(socket))
+                    self.counters[lane].estimate_datagrams(bytes, sys::last_read_stamp(socket))
                 })
             }
-            Place::Unix(_) if any() => diag.unix_queue_length(inode(socket) as u32),
-            Place::Unix(_) => Ok(0),
+            Endpoint::Unix(_) if any() => diag.unix_queue_length(inode(socket) as u32),
+            Endpoint::Unix(_) => Ok(0),
         };
         length.unwrap_or_else(|_| any().into())
     }
@@ -79,7 +79,7 @@ impl Listener {
         let socket = self.lanes[lane].as_ref().ok_or(io::ErrorKind::WouldBlock)?;
         let client = if self.is_udp() {
             socket.recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_DONTWAIT)?;
-            self.tallies[lane].discard_datagram(sys::last_read_stamp(socket.as_fd()));
+            self.counters[lane].discard_datagram(sys::last_read_stamp(socket.as_fd()));
             None
         } else {
             check_room()?;
@@ -99,7 +99,7 @@ impl Listener {
                     .map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port())),
             ))
         };
-        self.tallies[lane].remove();
+        self.counters[lane].remove();
         match client {
             Some((client, Some(peer))) if !self.lets_in(&client, peer.ip()) => {
                 Err(io::ErrorKind::ConnectionAborted.into())
@@ -141,7 +141,7 @@ impl Listener {
         let first = self.length(lane, diag) == 0;
         let socket = self.dial(lane, None, user)?;
         if self.aside(lane).is_none() {
-            self.tallies[lane].probe(first);
+            self.counters[lane].probe(first);
         }
         Ok(socket)
     }
@@ -155,8 +155,8 @@ impl Listener {
         user: Option<&Credentials>,
     ) -> io::Result<Socket> {
         let port = match &self.place {
-            Place::Inet(port) => port,
-            Place::Unix(path) => {
+            Endpoint::Inet(port) => port,
+            Endpoint::Unix(path) => {
                 let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
                 let file = match self.aside(lane).and_then(|aside| aside.file.as_ref()) {
                     Some(file) => file.try_clone()?,

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, open, openat, renameat};
 use nix::sys::stat::{FchmodatFlags, FileStat, Mode, SFlag, fchmod, fchmodat, fstat, fstatat};
-use nix::unistd::{Gid, Uid, UnlinkatFlags, fchownat, geteuid, linkat, unlinkat};
+use nix::unistd::{Gid, Group, Uid, UnlinkatFlags, fchownat, getegid, geteuid, linkat, unlinkat};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::folder::open_distrusting;
@@ -29,6 +29,17 @@ pub struct Ownership {
     pub gid: Option<Gid>,
     /// The app runs as another user, who may have laid a trap in the path.
     pub distrust: bool,
+    /// Users beside its owner and root may connect.
+    pub has_guests: bool,
+}
+
+impl Ownership {
+    /// It looks the group up, which may be slow.
+    pub fn has_guests(mode: u32, gid: Option<Gid>) -> bool {
+        let has_members =
+            || !matches!(Group::from_gid(getegid()), Ok(Some(it)) if it.mem.is_empty());
+        mode & 0o002 != 0 || mode & 0o020 != 0 && (gid.is_some() || has_members())
+    }
 }
 
 pub struct SocketPath {
@@ -232,9 +243,8 @@ impl SocketPath {
         Ok((socket, file?))
     }
 
-    /// Whether any user beside zso's own and its group may connect.
-    pub fn is_shared(&self) -> bool {
-        self.mode & 0o006 != 0 || self.owner.uid.is_some() || self.owner.gid.is_some()
+    pub fn has_guests(&self) -> bool {
+        self.owner.has_guests || self.owner.uid.is_some_and(|uid| uid != geteuid())
     }
 
     fn bind(&self, address: &SockAddr) -> io::Result<Socket> {

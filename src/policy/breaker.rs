@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::Trip;
-use crate::config::BreakerRules;
+use super::BreakerTrip;
+use crate::config::BreakerSettings;
 use crate::protocol::BreakerState;
 
 /// Doubling stops here, unless the first cooldown is longer.
@@ -11,10 +11,10 @@ const LONGEST_COOLDOWN: Duration = Duration::from_secs(60);
 
 /// An app that has not failed, as most never do, keeps nothing.
 #[derive(Debug, Default)]
-pub struct Breaker(Option<Box<Record>>);
+pub struct Breaker(Option<Box<FailureRecord>>);
 
 #[derive(Debug, Default)]
-struct Record {
+struct FailureRecord {
     state: State,
     /// Failures in a row.
     failures: u32,
@@ -45,10 +45,10 @@ struct Window {
 }
 
 /// Why the breaker has opened, and for how long.
-pub type Opening = Option<(Trip, Duration)>;
+pub type BreakerOpening = Option<(BreakerTrip, Duration)>;
 
 impl Breaker {
-    fn record(&mut self) -> &mut Record {
+    fn record(&mut self) -> &mut FailureRecord {
         self.0.get_or_insert_default()
     }
 
@@ -88,7 +88,7 @@ impl Breaker {
     }
 
     /// Clients are served again, but an early crash still adds to the earlier failures.
-    /// Returns whether that is news.
+    /// Returns whether that is a change.
     pub fn close(&mut self) -> bool {
         let was_trial = self.trial_since().is_some();
         if was_trial {
@@ -98,7 +98,7 @@ impl Breaker {
     }
 
     /// The app has done well, so its failures are no longer in a row.
-    pub fn forgive(&mut self) {
+    pub fn reset_failures(&mut self) {
         if let Some(record) = self
             .0
             .as_mut()
@@ -110,24 +110,30 @@ impl Breaker {
             .take_if(|record| matches!(record.state, State::Closed) && record.window.is_none());
     }
 
-    pub fn fail(&mut self, now: Instant, rules: &BreakerRules) -> Opening {
+    pub fn fail(&mut self, now: Instant, settings: &BreakerSettings) -> BreakerOpening {
         let in_trial = self.trial_since().is_some();
         let record = self.record();
         record.failures = record.failures.saturating_add(1);
         let failures = record.failures;
         self.open_if(
-            in_trial || failures >= rules.failures.get(),
-            Trip::InARow(failures),
+            in_trial || failures >= settings.failures.get(),
+            BreakerTrip::InARow(failures),
             now,
-            rules,
+            settings,
         )
     }
 
     /// Counts connections towards `errorPercent`.
-    pub fn count(&mut self, good: u32, errors: u32, now: Instant, rules: &BreakerRules) -> Opening {
-        let percent = rules.error_percent?.get();
+    pub fn count(
+        &mut self,
+        good: u32,
+        errors: u32,
+        now: Instant,
+        settings: &BreakerSettings,
+    ) -> BreakerOpening {
+        let percent = settings.error_percent?.get();
         let window = &mut self.record().window;
-        window.take_if(|window| now >= window.since + rules.window);
+        window.take_if(|window| now >= window.since + settings.window);
         let window = window.get_or_insert(Window {
             since: now,
             all: 0,
@@ -140,29 +146,35 @@ impl Breaker {
             errors: failed,
             ..
         } = *window;
-        let too_many =
-            all >= rules.volume && u64::from(failed) * 100 >= u64::from(all) * u64::from(percent);
+        let too_many = all >= settings.volume
+            && u64::from(failed) * 100 >= u64::from(all) * u64::from(percent);
         self.open_if(
             errors > 0 && too_many,
-            Trip::Rate {
+            BreakerTrip::Rate {
                 errors: failed,
                 of: all,
             },
             now,
-            rules,
+            settings,
         )
     }
 
-    fn open_if(&mut self, due: bool, cause: Trip, now: Instant, rules: &BreakerRules) -> Opening {
+    fn open_if(
+        &mut self,
+        due: bool,
+        cause: BreakerTrip,
+        now: Instant,
+        settings: &BreakerSettings,
+    ) -> BreakerOpening {
         // What was under way when it opened does not lengthen the cooldown.
         if !due || self.is_cooling(now) {
             return None;
         }
         let record = self.record();
-        let doubled = rules
+        let doubled = settings
             .cooldown
             .saturating_mul(2u32.saturating_pow(record.openings));
-        let cooldown = doubled.min(LONGEST_COOLDOWN).max(rules.cooldown);
+        let cooldown = doubled.min(LONGEST_COOLDOWN).max(settings.cooldown);
         record.openings = record.openings.saturating_add(1);
         (record.state, record.window) = (
             State::Open {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Turn};
+use super::{Action, PolicyContext};
 use crate::protocol::Lane;
 
 /// How long "not busy" is believed.
@@ -12,13 +12,13 @@ const PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Busy {
-    answer: Answer,
+    answer: BusyAnswer,
     /// A client has been there since the question, and may have begun a job.
     stale: bool,
 }
 
 #[derive(Debug, Default, Clone, Copy)]
-enum Answer {
+enum BusyAnswer {
     #[default]
     None,
     Awaited {
@@ -37,51 +37,53 @@ impl Busy {
         self.stale = true;
     }
 
-    pub fn hear(&mut self, busy: bool, now: Instant) {
+    pub fn on_event(&mut self, busy: bool, now: Instant) {
         self.answer = if busy {
-            Answer::Busy { at: now }
+            BusyAnswer::Busy { at: now }
         } else {
-            Answer::Free { at: now }
+            BusyAnswer::Free { at: now }
         };
     }
 
     pub fn is_busy(&self) -> bool {
         matches!(
             self.answer,
-            Answer::Busy { .. } | Answer::Awaited { was_busy: true }
+            BusyAnswer::Busy { .. } | BusyAnswer::Awaited { was_busy: true }
         )
     }
 
     /// Whether the app is known to have no work, and with `strict` to have got none since.
     /// Asks if that is due.
-    pub fn is_free(&mut self, strict: bool, lane: Lane, turn: &mut Turn<'_>) -> bool {
+    pub fn is_free(&mut self, strict: bool, lane: Lane, cx: &mut PolicyContext<'_>) -> bool {
         match self.answer {
-            _ if turn.rules.busy.is_none() => {
-                self.answer = Answer::None;
+            _ if cx.settings.busy.is_none() => {
+                self.answer = BusyAnswer::None;
                 return true;
             }
-            Answer::Free { at } if turn.now < at + FRESH && !(strict && self.stale) => return true,
-            Answer::Awaited { .. } => {}
-            Answer::Busy { at } if turn.now < at + PERIOD => {}
-            Answer::None | Answer::Busy { .. } | Answer::Free { .. } => {
+            BusyAnswer::Free { at } if cx.now < at + FRESH && !(strict && self.stale) => {
+                return true;
+            }
+            BusyAnswer::Awaited { .. } => {}
+            BusyAnswer::Busy { at } if cx.now < at + PERIOD => {}
+            BusyAnswer::None | BusyAnswer::Busy { .. } | BusyAnswer::Free { .. } => {
                 *self = Busy {
-                    answer: Answer::Awaited {
+                    answer: BusyAnswer::Awaited {
                         was_busy: self.is_busy(),
                     },
                     stale: false,
                 };
-                turn.act(Action::AskBusy(lane));
+                cx.act(Action::AskBusy(lane));
             }
         }
         false
     }
 
-    /// Puts a deadline off until there can be news.
+    /// Puts a deadline off until there can be a new answer.
     pub fn defer(&self, deadline: Option<Instant>) -> Option<Instant> {
         match self.answer {
-            Answer::Awaited { .. } => None,
-            Answer::Busy { at } => Some(deadline?.max(at + PERIOD)),
-            Answer::None | Answer::Free { .. } => deadline,
+            BusyAnswer::Awaited { .. } => None,
+            BusyAnswer::Busy { at } => Some(deadline?.max(at + PERIOD)),
+            BusyAnswer::None | BusyAnswer::Free { .. } => deadline,
         }
     }
 }

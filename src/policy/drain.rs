@@ -8,11 +8,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::doom::{Doom, Manner};
-use super::watch::{Clients, HANDSHAKE, Handshakes, Watch, YOUNG};
-use super::{Cut, Turn, after};
+use super::history::{Clients, ConnectionHistory, HANDSHAKE, Handshakes, YOUNG};
+use super::stop_request::{StopMode, StopRequest};
+use super::{Cut, PolicyContext, after};
 use crate::config::{DrainQuiet, Settings};
-use crate::protocol::{Connection, Stage};
+use crate::protocol::{Connection, ConnectionStage};
 
 /// A connection that keeps new clients waiting for this long calls the attempt off.
 const ATTEMPT: Duration = Duration::from_millis(500);
@@ -34,16 +34,16 @@ const LONGEST_PERIOD: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Drain {
     began: Instant,
-    watch: Watch,
-    /// By the last look, an attempt would end at once.
+    history: ConnectionHistory,
+    /// By the last observation, an attempt would end at once.
     is_calm: bool,
     attempt: Option<Attempt>,
     /// The end of the pause after the last attempt, and its length.
     pause: Option<(Instant, Duration)>,
-    /// Until then a look need only show which connections are open. Clients wait through each
-    /// full look, and the one at the suspended instance has to be made anyway.
+    /// Until then an observation need only show which connections are open. Clients wait through
+    /// each full look, and the one at the suspended instance has to be made anyway.
     cursory_until: Option<Instant>,
-    look_at: Instant,
+    observe_at: Instant,
     /// [`Progress::Overdue`] has been told.
     pub is_reported: bool,
     /// Another instance takes the new clients.
@@ -72,10 +72,10 @@ pub enum Progress {
     Done,
 }
 
-/// What the doom and the settings allow at one moment.
+/// What the stop request and the settings allow at one moment.
 #[derive(Clone, Copy)]
-struct Terms {
-    manner: Manner,
+struct DrainLimits {
+    mode: StopMode,
     timeout: Option<Duration>,
     quiet: Option<Duration>,
     /// The app will finish its connections itself.
@@ -86,12 +86,12 @@ impl Drain {
     pub fn new(now: Instant) -> Drain {
         Drain {
             began: now,
-            watch: Watch::default(),
+            history: ConnectionHistory::default(),
             is_calm: false,
             attempt: None,
             pause: None,
             cursory_until: None,
-            look_at: now,
+            observe_at: now,
             is_reported: false,
             has_successor: false,
         }
@@ -106,32 +106,34 @@ impl Drain {
         }
     }
 
-    fn terms(&self, doom: Doom, turn: &Turn<'_>) -> Terms {
-        let rules = turn.rules;
-        Terms {
-            manner: doom.manner,
-            timeout: timeout(doom, rules),
-            quiet: match rules.drain_quiet {
-                _ if doom.manner == Manner::IfIdle => rules.quiet_timeout,
-                DrainQuiet::Default if doom.is_brief => Some(SHORT_QUIET),
-                DrainQuiet::Default | DrainQuiet::Set(_) => rules.quiet_limit(),
+    fn terms(&self, stop_request: StopRequest, cx: &PolicyContext<'_>) -> DrainLimits {
+        let settings = cx.settings;
+        DrainLimits {
+            mode: stop_request.mode,
+            timeout: timeout(stop_request, settings),
+            quiet: match settings.drain_quiet {
+                _ if stop_request.mode == StopMode::IfIdle => settings.quiet_timeout,
+                DrainQuiet::Default if stop_request.is_brief => Some(SHORT_QUIET),
+                DrainQuiet::Default | DrainQuiet::Set(_) => settings.quiet_limit(),
             },
             // With no successor, new clients wait while the app finishes, and a recycle is in no
             // hurry.
-            is_prompt: rules.graceful
-                && (doom.manner > Manner::Calm
-                    || doom.manner == Manner::Calm && self.has_successor
-                    || self.is_overdue(doom, turn)),
+            is_prompt: settings.graceful
+                && (stop_request.mode > StopMode::Calm
+                    || stop_request.mode == StopMode::Calm && self.has_successor
+                    || self.is_overdue(stop_request, cx)),
         }
     }
 
-    pub fn is_overdue(&self, doom: Doom, turn: &Turn<'_>) -> bool {
-        turn.has_passed(self.began, timeout(doom, turn.rules))
+    pub fn is_overdue(&self, stop_request: StopRequest, cx: &PolicyContext<'_>) -> bool {
+        cx.has_passed(self.began, timeout(stop_request, cx.settings))
     }
 
     /// Whether new clients still come first.
-    pub fn can_wait(&self, doom: Doom, turn: &Turn<'_>) -> bool {
-        doom.can_wait && !self.is_overdue(doom, turn) && !self.terms(doom, turn).is_prompt
+    pub fn can_wait(&self, stop_request: StopRequest, cx: &PolicyContext<'_>) -> bool {
+        stop_request.can_wait
+            && !self.is_overdue(stop_request, cx)
+            && !self.terms(stop_request, cx).is_prompt
     }
 
     pub fn is_calm(&self) -> bool {
@@ -146,7 +148,7 @@ impl Drain {
             handshakes: Handshakes::since(steered_at),
         });
         self.cursory_until = self.is_calm.then_some(now + INSTANT);
-        self.look_at = now;
+        self.observe_at = now;
     }
 
     pub fn call_off(&mut self, now: Instant) {
@@ -155,71 +157,75 @@ impl Drain {
         self.pause = Some((now + length, length));
     }
 
-    pub fn is_cursory(&self) -> bool {
+    pub fn is_partial(&self) -> bool {
         self.cursory_until.is_some()
     }
 
-    pub fn end_cursory(&mut self) {
+    pub fn end_partial(&mut self) {
         self.cursory_until = None;
     }
 
     /// When the connections must be looked at next.
     pub fn deadline(&self) -> Instant {
-        self.look_at
+        self.observe_at
     }
 
-    pub fn look_now(&mut self, now: Instant) {
-        self.look_at = now;
+    pub fn observe_now(&mut self, now: Instant) {
+        self.observe_at = now;
     }
 
-    fn take_in(
+    fn record_arrivals(
         &mut self,
         connections: &[Connection],
         clients: Clients,
-        doom: Doom,
-        turn: &Turn<'_>,
+        stop_request: StopRequest,
+        cx: &PolicyContext<'_>,
     ) {
-        self.watch.see(connections, clients, turn.now);
-        self.cursory_until.take_if(|until| turn.now >= *until);
+        self.history.observe(connections, clients, cx.now);
+        self.cursory_until.take_if(|until| cx.now >= *until);
         let since = self.attempt.as_ref().map_or(self.began, |it| it.began);
-        let next = turn.backoff(since, LONGEST_PERIOD);
-        let end = after(self.began, timeout(doom, turn.rules)).filter(|&end| end > turn.now);
-        self.look_at = end.map_or(next, |end| end.min(next));
+        let next = cx.backoff(since, LONGEST_PERIOD);
+        let end = after(self.began, timeout(stop_request, cx.settings)).filter(|&end| end > cx.now);
+        self.observe_at = end.map_or(next, |end| end.min(next));
     }
 
-    /// Takes in a look at an instance that still serves everyone.
-    pub fn see_serving(
+    /// Takes in an observation at an instance that still serves everyone.
+    pub fn observe_serving(
         &mut self,
         connections: &[Connection],
         clients: Clients,
-        doom: Doom,
-        turn: &Turn<'_>,
+        stop_request: StopRequest,
+        cx: &PolicyContext<'_>,
     ) {
-        self.take_in(connections, clients, doom, turn);
-        let (terms, now) = (self.terms(doom, turn), turn.now);
-        let work = || terms.work(connections, &self.watch, now);
+        self.record_arrivals(connections, clients, stop_request, cx);
+        let (terms, now) = (self.terms(stop_request, cx), cx.now);
+        let work = || terms.work(connections, &self.history, now);
         // An app whose every request takes 300 ms has no calmer moment to offer.
         let young = ((now - self.began) / 2).clamp(YOUNG, ATTEMPT);
         let is_paused = self.pause.is_some_and(|(until, _)| now < until);
         self.is_calm =
-            self.watch.are_young(work(), young, now) && !(is_paused && work().next().is_some());
+            self.history.are_young(work(), young, now) && !(is_paused && work().next().is_some());
     }
 
-    /// Takes in a look during an attempt. `owes` is whether the instance has work beside these
-    /// connections, or `None` if it will take no more clients.
-    pub fn see_leaving(
+    /// Takes in an observation during an attempt. `owes` is whether the instance has work beside
+    /// these connections, or `None` if it will take no more clients.
+    pub fn observe_leaving(
         &mut self,
         connections: &[Connection],
         clients: Clients,
         owes: Option<bool>,
-        doom: Doom,
-        turn: &Turn<'_>,
+        stop_request: StopRequest,
+        cx: &PolicyContext<'_>,
     ) -> Progress {
-        let was_cursory = self.is_cursory();
-        self.take_in(connections, clients, doom, turn);
-        let (terms, now) = (self.terms(doom, turn), turn.now);
-        let is_overdue = self.is_overdue(doom, turn);
-        let Some(attempt) = self.attempt.as_mut().filter(|_| doom.manner < Manner::Now) else {
+        let was_cursory = self.is_partial();
+        self.record_arrivals(connections, clients, stop_request, cx);
+        let (terms, now) = (self.terms(stop_request, cx), cx.now);
+        let is_overdue = self.is_overdue(stop_request, cx);
+        let Some(attempt) = self
+            .attempt
+            .as_mut()
+            .filter(|_| stop_request.mode < StopMode::Now)
+        else {
             return Progress::Done;
         };
         let is_handshaking = !was_cursory && attempt.handshakes.remain(connections, now);
@@ -227,14 +233,14 @@ impl Drain {
             attempt.emptied_at.get_or_insert(now);
         }
         let (mut counting, mut is_stuck, mut is_asking) = (0, false, false);
-        for connection in terms.work(connections, &self.watch, now) {
-            let seen = self.watch.first_seen(connection, now);
+        for connection in terms.work(connections, &self.history, now) {
+            let seen = self.history.first_seen(connection, now);
             let deadline = match terms.is_prompt {
                 true => Some(seen),
                 false => after(seen, terms.timeout),
             };
             if let Some(passed) = deadline.filter(|&deadline| now >= deadline) {
-                is_asking |= connection.stage != Stage::Answered
+                is_asking |= connection.stage != ConnectionStage::Answered
                     && connection.silent < LULL
                     && now < passed.max(attempt.began) + LULL;
             } else {
@@ -261,47 +267,54 @@ impl Drain {
     }
 
     /// What the stop signal would cut, if anything.
-    pub fn cut(&self, connections: &[Connection], doom: Doom, turn: &Turn<'_>) -> Option<Cut> {
-        let terms = self.terms(doom, turn);
+    pub fn cut(
+        &self,
+        connections: &[Connection],
+        stop_request: StopRequest,
+        cx: &PolicyContext<'_>,
+    ) -> Option<Cut> {
+        let terms = self.terms(stop_request, cx);
         let open = connections.iter().filter(|it| it.is_open()).count();
-        let unfinished = terms.work(connections, &self.watch, turn.now).count();
-        (open > 0 && !turn.rules.graceful).then_some(Cut {
+        let unfinished = terms.work(connections, &self.history, cx.now).count();
+        (open > 0 && !cx.settings.graceful).then_some(Cut {
             unfinished,
             silent: open - unfinished,
         })
     }
 }
 
-/// zso's own wish for rest or for a turn cuts no work.
-fn timeout(doom: Doom, rules: &Settings) -> Option<Duration> {
-    match doom.manner {
-        _ if doom.ends_turn() => None,
-        Manner::IfIdle => None,
-        Manner::Calm | Manner::Hurried | Manner::Patient | Manner::Firm => rules.drain_timeout,
-        Manner::Now | Manner::Abort => Some(Duration::ZERO),
+/// A stop for idleness or for a turn cuts no work.
+fn timeout(stop_request: StopRequest, settings: &Settings) -> Option<Duration> {
+    match stop_request.mode {
+        _ if stop_request.ends_turn() => None,
+        StopMode::IfIdle => None,
+        StopMode::Calm | StopMode::Hurried | StopMode::Patient | StopMode::Firm => {
+            settings.drain_timeout
+        }
+        StopMode::Now | StopMode::Abort => Some(Duration::ZERO),
     }
 }
 
-impl Terms {
+impl DrainLimits {
     /// The connections that silence has not excused.
     fn work<'a>(
         self,
         connections: &'a [Connection],
-        watch: &'a Watch,
+        history: &'a ConnectionHistory,
         now: Instant,
     ) -> impl Iterator<Item = &'a Connection> {
         connections.iter().filter(move |connection| {
             let is_within = |silent, limit: Option<Duration>| limit.is_none_or(|it| silent < it);
             match connection.stage {
-                Stage::HalfOpen => false,
-                _ if self.manner == Manner::IfIdle => is_within(connection.silent, self.quiet),
+                ConnectionStage::HalfOpen => false,
+                _ if self.mode == StopMode::IfIdle => is_within(connection.silent, self.quiet),
                 // Its silence may have passed in the queue, waiting for the server's greeting.
-                Stage::Unused => is_within(
-                    (now - watch.first_seen(connection, now)).min(connection.silent),
+                ConnectionStage::Unused => is_within(
+                    (now - history.first_seen(connection, now)).min(connection.silent),
                     self.quiet.map(|quiet| quiet.min(SHORT_QUIET)),
                 ),
-                Stage::Unanswered => true,
-                Stage::Answered => is_within(connection.silent, self.quiet),
+                ConnectionStage::Unanswered => true,
+                ConnectionStage::Answered => is_within(connection.silent, self.quiet),
             }
         })
     }

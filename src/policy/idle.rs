@@ -1,7 +1,7 @@
 //! Tells how long an instance has had no connection.
 //!
 //! The kernel announces a connection's arrival but not its end, so the end is found by
-//! looking. Arrivals put the next look off, and a busy app is not looked at at all.
+//! looking. Arrivals put the next observation off, and a busy app is not looked at at all.
 
 use std::time::{Duration, Instant};
 
@@ -32,9 +32,9 @@ impl Idle {
         at
     }
 
-    /// Takes in a look. Returns for how long there has been no connection that counts, or
+    /// Takes in an observation. Returns for how long there has been no connection that counts, or
     /// `None` if there is one.
-    pub fn see(
+    pub fn observe(
         &mut self,
         connections: &[Connection],
         quiet: Option<Duration>,
@@ -48,7 +48,7 @@ impl Idle {
             (_, Some(None)) => None,
             (Idle::Active(_), _) => Some(Duration::ZERO),
             (Idle::Since(at), None) => Some(now - at),
-            // It may have spoken, and fallen quiet again, between two looks.
+            // It may have spoken, and fallen quiet again, between two observations.
             (Idle::Since(at), Some(Some(quiet_for))) => Some(quiet_for.min(now - at)),
         };
         *self = idle_for.map_or(Idle::Active(now), |idle_for| Idle::Since(now - idle_for));

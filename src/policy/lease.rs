@@ -9,7 +9,7 @@ use crate::config::Health;
 const STALL: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum LeaseState {
     Renewing,
     /// It has missed its last renewal.
     Missed,
@@ -18,7 +18,7 @@ pub enum Standing {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Lease {
-    pub standing: Standing,
+    pub lease_state: LeaseState,
     /// Since the last check was due.
     renewed: bool,
     check_at: Instant,
@@ -28,14 +28,14 @@ pub struct Lease {
 impl Lease {
     pub fn new(now: Instant, health: &Health) -> Lease {
         Lease {
-            standing: Standing::Renewing,
+            lease_state: LeaseState::Renewing,
             renewed: true,
             check_at: now + health.interval,
             expires_at: now + health.lease,
         }
     }
 
-    pub fn hear(&mut self, healthy: bool, now: Instant, health: &Health) {
+    pub fn on_event(&mut self, healthy: bool, now: Instant, health: &Health) {
         if healthy {
             *self = Lease {
                 check_at: self.check_at,
@@ -49,8 +49,8 @@ impl Lease {
     /// Every other instance gets its check before this one can expire, or a mass failure would
     /// look like a row of lone ones.
     fn miss(&mut self, now: Instant, health: &Health) {
-        if self.standing == Standing::Renewing {
-            self.standing = Standing::Missed;
+        if self.lease_state == LeaseState::Renewing {
+            self.lease_state = LeaseState::Missed;
             self.expires_at = self.expires_at.max(now + health.interval);
         }
     }
@@ -69,16 +69,16 @@ impl Lease {
             }
             self.check_at = now + health.interval;
         }
-        if self.standing == Standing::Missed && now >= self.expires_at {
-            self.standing = Standing::Expired;
+        if self.lease_state == LeaseState::Missed && now >= self.expires_at {
+            self.lease_state = LeaseState::Expired;
         }
         due
     }
 
     pub fn deadline(&self) -> Instant {
-        match self.standing {
-            Standing::Missed => self.check_at.min(self.expires_at),
-            Standing::Renewing | Standing::Expired => self.check_at,
+        match self.lease_state {
+            LeaseState::Missed => self.check_at.min(self.expires_at),
+            LeaseState::Renewing | LeaseState::Expired => self.check_at,
         }
     }
 }

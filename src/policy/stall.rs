@@ -2,32 +2,32 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Turn};
-use crate::protocol::{Lane, Queue, Sight};
+use super::{Action, PolicyContext};
+use crate::protocol::{Lane, Observation, Queue};
 
 /// How long clients wait at an address that the instance is known not to serve.
-const SHUNNED_PATIENCE: Duration = Duration::from_millis(250);
+const IGNORED_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// One address of one instance.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Stall {
-    service: Service,
+    service: AddressState,
     stuck_since: Option<Instant>,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Service {
+pub enum AddressState {
     #[default]
     Unknown,
     Served,
     /// Clients have waited here in vain, and none was ever accepted.
-    Shunned,
+    Ignored,
 }
 
 impl Stall {
-    pub fn see(&mut self, queue: Queue, now: Instant) {
+    pub fn observe(&mut self, queue: Queue, now: Instant) {
         if queue.moved {
-            (self.service, self.stuck_since) = (Service::Served, None);
+            (self.service, self.stuck_since) = (AddressState::Served, None);
         }
         self.stuck_since = (queue.waiting > 0).then(|| self.stuck_since.unwrap_or(now));
     }
@@ -38,7 +38,7 @@ impl Stall {
     }
 
     pub fn is_served(&self) -> bool {
-        self.service == Service::Served
+        self.service == AddressState::Served
     }
 
     /// Whether the instance has never taken a client here, although it has had time to.
@@ -46,27 +46,26 @@ impl Stall {
         !self.is_served()
             && self
                 .stuck_since
-                .is_some_and(|since| now >= since + SHUNNED_PATIENCE)
+                .is_some_and(|since| now >= since + IGNORED_TIMEOUT)
     }
 
     /// When the queue will have stood still for too long.
-    pub fn deadline(&self, patience: Option<Duration>) -> Option<Instant> {
-        let patience = match self.service {
-            Service::Shunned => SHUNNED_PATIENCE,
-            Service::Unknown | Service::Served => patience?,
+    pub fn deadline(&self, timeout: Option<Duration>) -> Option<Instant> {
+        let timeout = match self.service {
+            AddressState::Ignored => IGNORED_TIMEOUT,
+            AddressState::Unknown | AddressState::Served => timeout?,
         };
-        Some(self.stuck_since? + patience)
+        Some(self.stuck_since? + timeout)
     }
 
     /// If the queue has stood still for too long, starts the wait anew and tells what was
     /// known of the address.
-    pub fn expire(&mut self, patience: Option<Duration>, now: Instant) -> Option<Service> {
-        self.deadline(patience)
-            .filter(|&deadline| now >= deadline)?;
+    pub fn expire(&mut self, timeout: Option<Duration>, now: Instant) -> Option<AddressState> {
+        self.deadline(timeout).filter(|&deadline| now >= deadline)?;
         let known = self.service;
         self.stuck_since = None;
-        if known == Service::Unknown {
-            self.service = Service::Shunned;
+        if known == AddressState::Unknown {
+            self.service = AddressState::Ignored;
         }
         Some(known)
     }
@@ -75,17 +74,17 @@ impl Stall {
 /// The addresses whose clients an instance has left behind, and since when. A [`Stall`] ends with
 /// its instance, so it misses those that one short-lived instance after another passes over.
 #[derive(Debug, Default)]
-pub struct Leftovers(Vec<(usize, Instant)>);
+pub struct AbandonedQueues(Vec<(usize, Instant)>);
 
-impl Leftovers {
+impl AbandonedQueues {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// Forgets those that have gone, or whose queue an instance has taken from.
-    pub fn see(&mut self, sight: &Sight, has_instance: impl Fn(Lane) -> bool) {
+    pub fn observe(&mut self, observation: &Observation, has_instance: impl Fn(Lane) -> bool) {
         self.0.retain(|&(address, _)| {
-            sight.queues.get(address).is_some_and(|queues| {
+            observation.queues.get(address).is_some_and(|queues| {
                 queues.0.iter().any(|queue| queue.waiting > 0)
                     && !Lane::BOTH
                         .into_iter()
@@ -95,17 +94,17 @@ impl Leftovers {
     }
 
     /// The lane's instance has been ready, and has ended.
-    pub fn pass_over(&mut self, lane: Lane, sight: &Sight, turn: &mut Turn<'_>) {
-        for (address, _) in sight
+    pub fn pass_over(&mut self, lane: Lane, observation: &Observation, cx: &mut PolicyContext<'_>) {
+        for (address, _) in observation
             .lane(lane)
             .enumerate()
             .filter(|(_, queue)| queue.waiting > 0)
         {
             match self.0.iter().position(|&(known, _)| known == address) {
-                None => self.0.push((address, turn.now)),
-                Some(index) if turn.has_passed(self.0[index].1, turn.rules.start_timeout) => {
+                None => self.0.push((address, cx.now)),
+                Some(index) if cx.has_passed(self.0[index].1, cx.settings.start_timeout) => {
                     self.0.swap_remove(index);
-                    turn.act(Action::Refuse {
+                    cx.act(Action::Refuse {
                         lane,
                         address: Some(address),
                     });

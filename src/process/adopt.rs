@@ -44,7 +44,7 @@ pub struct Offer<'a> {
 
 /// What a user should know about an app's `bind`.
 #[derive(Debug)]
-pub enum Finding {
+pub enum BindEvent {
     /// The app asked for `asked` and got zso's listener on `got`.
     Adopted {
         asked: SocketName,
@@ -89,7 +89,7 @@ impl Adopter {
     }
 
     /// Answers the calls that wait. Returns whether there may be more.
-    pub fn serve(&mut self, offers: &[Offer<'_>], findings: &mut Vec<Finding>) -> bool {
+    pub fn serve(&mut self, offers: &[Offer<'_>], findings: &mut Vec<BindEvent>) -> bool {
         for _ in 0..BATCH {
             let Some(call) = self.calls.next() else {
                 return false;
@@ -113,7 +113,7 @@ impl Adopter {
                 Ok(false) | Err(_) => Answer::Proceed,
             };
             let error = held_back.err().filter(|_| self.calls.is_waiting(&call));
-            findings.extend(error.map(Finding::Failed));
+            findings.extend(error.map(BindEvent::Failed));
             self.calls.answer(&call, answer);
         }
         true
@@ -124,7 +124,7 @@ impl Adopter {
         &mut self,
         call: &Call,
         offers: &[Offer<'_>],
-        findings: &mut Vec<Finding>,
+        findings: &mut Vec<BindEvent>,
     ) -> io::Result<bool> {
         let (caller, fd) = (Caller(call.thread), call.args[0] as RawFd);
         let Some(asked) = caller.socket_name(call.args[1], call.args[2])? else {
@@ -144,7 +144,7 @@ impl Adopter {
         if matching.is_empty() {
             // A resolver binds a UDP port of its own for each query.
             let is_served = !is_udp || offers.iter().any(|offer| offer.address.is_udp());
-            findings.extend(is_served.then_some(Finding::Elsewhere(asked)));
+            findings.extend(is_served.then_some(BindEvent::Elsewhere(asked)));
             return Ok(false);
         }
 
@@ -171,16 +171,16 @@ impl Adopter {
             (None, &SocketName::Inet(asked)) => {
                 // No client comes to it, so no epoll misses it.
                 replace(&self.calls, call, fd, decoy(asked, is_udp)?.as_fd())?;
-                findings.push(Finding::Decoy(asked));
+                findings.push(BindEvent::Decoy(asked));
             }
             (chosen, _) => {
                 let offer = chosen.unwrap_or(matching[0]);
                 let unwatched = replace(&self.calls, call, fd, offers[offer].socket)?;
-                findings.push(Finding::Adopted {
+                findings.push(BindEvent::Adopted {
                     asked: asked.clone(),
                     got: offers[offer].address.clone(),
                 });
-                findings.extend(unwatched.map(Finding::Failed));
+                findings.extend(unwatched.map(BindEvent::Failed));
                 self.adoptions.retain(|adoption| adoption.offer != offer);
                 self.adoptions.push(Adoption {
                     offer,

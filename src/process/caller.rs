@@ -53,7 +53,8 @@ impl Caller {
         Path::new(&base).join(given.strip_prefix("/").unwrap_or(given))
     }
 
-    /// Whether `given`, seen from the caller's descriptor `dir`, is the same folder entry as `ours`.
+    /// Whether `given`, seen from the caller's descriptor `dir`, is the same folder entry as
+    /// `ours`.
     pub fn means(self, dir: RawFd, given: &Path, ours: &Path) -> bool {
         let folder = |path: &Path| {
             let folder = fs::metadata(path.parent()?).ok()?;
@@ -66,14 +67,14 @@ impl Caller {
 }
 
 fn parse_socket_name(bytes: &[u8]) -> Option<SocketName> {
-    let (family, rest) = bytes.split_first_chunk()?;
+    let (tracker, rest) = bytes.split_first_chunk()?;
     let inet = |ip| {
         Some(SocketName::Inet(SocketAddr::new(
             ip,
             u16::from_be_bytes(*rest.first_chunk()?),
         )))
     };
-    match libc::sa_family_t::from_ne_bytes(*family).into() {
+    match libc::sa_family_t::from_ne_bytes(*tracker).into() {
         libc::AF_INET => inet(Ipv4Addr::from(*rest.get(2..)?.first_chunk::<4>()?).into()),
         libc::AF_INET6 => inet(Ipv6Addr::from(*rest.get(6..)?.first_chunk::<16>()?).into()),
         libc::AF_UNIX => {
@@ -121,9 +122,9 @@ mod tests {
         }
 
         #[test]
-        fn another_family_or_an_abstract_name_is_nothing_of_zsos(family in 0..48_u16, rest in vec(any::<u8>(), 0..126)) {
-            let name = parse_socket_name(&[&family.to_ne_bytes()[..], &[0], &rest].concat());
-            prop_assert!(name.is_none() || [libc::AF_INET, libc::AF_INET6].contains(&family.into()));
+        fn another_family_or_an_abstract_name_is_nothing_of_zsos(tracker in 0..48_u16, rest in vec(any::<u8>(), 0..126)) {
+            let name = parse_socket_name(&[&tracker.to_ne_bytes()[..], &[0], &rest].concat());
+            prop_assert!(name.is_none() || [libc::AF_INET, libc::AF_INET6].contains(&tracker.into()));
         }
     }
 }

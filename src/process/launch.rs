@@ -3,15 +3,16 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr, OsString};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::config::{self, App, Command, Home, Identity};
+use crate::config::{self, AppConfig, CommandLine, ExecContext, UserAccount};
 use crate::sys::credentials::Credentials;
 use crate::sys::seccomp::Filter;
-use crate::sys::spawn::Recipe;
+use crate::sys::spawn::SpawnSpec;
 
 /// Variables that were meant for zso itself, and would mislead an app.
 const NOT_INHERITED: &[&str] = &[
@@ -65,13 +66,13 @@ pub struct Launch {
     credentials: Option<Credentials>,
 }
 
-pub fn credentials(identity: &Identity) -> Credentials {
+pub fn credentials(identity: &UserAccount) -> Credentials {
     Credentials::new(identity.uid, identity.gid, &identity.groups)
 }
 
 /// Does `work` with the rights of the app's user: what lies in its folder is the app's, and may
 /// be a link to anything.
-pub fn as_app<T>(identity: Option<&Identity>, work: impl FnOnce() -> T) -> io::Result<T> {
+pub fn as_app<T>(identity: Option<&UserAccount>, work: impl FnOnce() -> T) -> io::Result<T> {
     match identity {
         Some(identity) => credentials(identity).during(work),
         None => Ok(work()),
@@ -79,8 +80,8 @@ pub fn as_app<T>(identity: Option<&Identity>, work: impl FnOnce() -> T) -> io::R
 }
 
 pub fn env_from_file(
-    home: &Home,
-    identity: Option<&Identity>,
+    home: &ExecContext,
+    identity: Option<&UserAccount>,
 ) -> anyhow::Result<Vec<(String, String)>> {
     let Some(path) = &home.env_file else {
         return Ok(Vec::new());
@@ -88,13 +89,26 @@ pub fn env_from_file(
     Ok(as_app(identity, || config::read_env_file(path, identity))??)
 }
 
+/// A digest of all that an instance cannot change its mind about once it is started.
+pub fn fingerprint(app: &AppConfig, from_file: &[(String, String)]) -> u64 {
+    let settings = &app.settings;
+    let names: Vec<_> = app.listen.iter().map(|listen| &listen.name).collect();
+    let env = from_file.iter().chain(&app.home.env);
+    let env: BTreeMap<_, _> = env.map(|(name, value)| (name, value)).collect();
+    let mut hasher = DefaultHasher::new();
+    (&app.command, &settings.program, &app.home.dir, env, names).hash(&mut hasher);
+    (&settings.user, &settings.group, &settings.exclusive).hash(&mut hasher);
+    (settings.app_port, settings.watchdog()).hash(&mut hasher);
+    hasher.finish()
+}
+
 impl Launch {
     /// Runs `command` in the app's folder, as its user and in its environment, in which `env`
     /// overrides `port`, that overrides `from_file`, and that zso's own.
     pub fn new(
-        app: &App,
-        identity: Option<&Identity>,
-        command: &Command,
+        app: &AppConfig,
+        identity: Option<&UserAccount>,
+        command: &CommandLine,
         from_file: &[(String, String)],
         port: Option<u16>,
     ) -> Launch {
@@ -106,7 +120,7 @@ impl Launch {
             dir: app.home.dir.clone(),
             env: identity
                 .into_iter()
-                .flat_map(Identity::environment)
+                .flat_map(UserAccount::environment)
                 .collect(),
             pid_variables: Vec::new(),
             filter: None,
@@ -137,7 +151,7 @@ impl Launch {
     }
 
     /// Announces the app's sockets as descriptors 3 and up, as `sd_listen_fds` expects.
-    pub fn announce_sockets(&mut self, app: &App) {
+    pub fn announce_sockets(&mut self, app: &AppConfig) {
         let names = app
             .listen
             .iter()
@@ -160,11 +174,11 @@ impl Launch {
         &self.dir
     }
 
-    pub(super) fn into_recipe(
+    pub(super) fn into_spec(
         self,
         locks_limit: [u64; 2],
         files_limit: [u64; 2],
-    ) -> io::Result<Recipe> {
+    ) -> io::Result<SpawnSpec> {
         let path = self
             .env
             .get(OsStr::new("PATH"))
@@ -187,7 +201,7 @@ impl Launch {
         for (name, value) in self.env {
             env.push(entry(name, &value)?.into());
         }
-        Ok(Recipe {
+        Ok(SpawnSpec {
             programs: programs
                 .into_iter()
                 .map(c_string)

@@ -9,8 +9,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpid};
 use procfs::process::all_processes;
 
-use super::family::Tag;
 use super::inspect;
+use super::tracker::Tag;
 
 /// Time for an orderly exit. Somebody is waiting for the ports, so it is short.
 const GRACE: Duration = Duration::from_secs(3);

@@ -2,8 +2,7 @@
 
 mod adopt;
 mod caller;
-mod dials;
-mod family;
+mod check_connects;
 mod inject;
 mod inspect;
 mod launch;
@@ -14,14 +13,15 @@ mod notify;
 mod seize;
 #[cfg(test)]
 mod tests;
+mod tracker;
 mod tree;
 
-pub use adopt::{Adopter, Finding, Offer};
+pub use adopt::{Adopter, BindEvent, Offer};
 pub use caller::SocketName;
-pub use dials::Dials;
-pub use family::{Death, Exit, Family, Gone, Tag};
-pub use launch::{Launch, as_app, credentials, env_from_file};
+pub use check_connects::CheckConnects;
+pub use launch::{Launch, as_app, credentials, env_from_file, fingerprint};
 pub use leftovers::clear_leftovers;
 pub use mover::{ListenerSwap, move_listeners};
 pub use notify::{Notification, NotifySocket};
+pub use tracker::{ChildExit, Exit, Gone, ProcessTracker, Tag};
 pub use tree::{HeldSocket, Tree};

@@ -18,7 +18,7 @@ use crate::sys::process::copy_descriptor;
 const BOOT_TIME: Duration = Duration::from_secs(2);
 
 /// Parents come before their children.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Tree(pub(super) Vec<Pid>);
 
 impl Tree {

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::StopReason;
+use super::states::StopReason;
 
 /// The upper ends of the start times' buckets, in seconds. One more bucket takes the rest.
 pub const BOUNDS: [f64; 10] = [0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0];

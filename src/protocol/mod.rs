@@ -5,17 +5,17 @@
 
 mod counters;
 mod metrics;
-mod sight;
+mod observation;
 mod snapshot;
+mod states;
 
 use serde::{Deserialize, Serialize};
 
 pub use counters::{Count, Counters};
 pub use metrics::Exposition;
-pub use sight::{Connection, Lane, PerLane, Queue, Share, Sight, Stage};
-pub use snapshot::{
-    AppDetails, AppSnapshot, AppState, BreakerState, InstanceSnapshot, Snapshot, StopReason,
-};
+pub use observation::{Connection, ConnectionStage, Lane, Observation, PerLane, Queue, Share};
+pub use snapshot::{AppDetails, AppSnapshot, InstanceSnapshot, Snapshot};
+pub use states::{AppState, BreakerState, StopReason};
 
 /// An empty `apps` means every app.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,8 +30,10 @@ pub enum Request {
         now: bool,
     },
     Reload,
-    Order {
-        order: Order,
+    #[serde(rename = "order")]
+    Command {
+        #[serde(rename = "order")]
+        command: Command,
         apps: Vec<String>,
     },
 }
@@ -39,7 +41,7 @@ pub enum Request {
 /// What a user can ask of one app.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Order {
+pub enum Command {
     /// Put it back in service.
     Start,
     /// Take it out of service.

@@ -1,10 +1,9 @@
 //! The state of a supervisor at one moment. Its JSON is what `zso status --json` prints.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
-use super::Counters;
+use super::counters::Counters;
+use super::states::{AppState, BreakerState, StopReason};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -73,51 +72,3 @@ pub struct AppDetails {
     /// The settings in force, as key and value in the words of zso.toml.
     pub settings: Vec<(String, String)>,
 }
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum AppState {
-    Asleep,
-    Starting,
-    Running,
-    Frozen,
-    Draining,
-    Failing,
-    Stopped,
-    Offline,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum BreakerState {
-    Closed,
-    Open,
-    Trial,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum StopReason {
-    Idle,
-    MaxRequests,
-    MaxMemory,
-    MaxAge,
-    Exited,
-    Crashed,
-    Unhealthy,
-    Pressure,
-    Requested,
-}
-
-/// People read the same word that the JSON has.
-macro_rules! display_as_in_json {
-    ($($kind:ty),*) => {$(
-        impl fmt::Display for $kind {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.serialize(f)
-            }
-        }
-    )*};
-}
-
-display_as_in_json!(AppState, BreakerState, StopReason);

@@ -46,7 +46,7 @@ pub enum Report {
 
 /// Whether a balancer should send clients.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Availability {
     /// With its weight, in percent.
     Up(u8),
     Draining,
@@ -54,17 +54,16 @@ pub enum Verdict {
     NoSuchApp,
 }
 
-pub struct Inquiry {
+pub struct AdminConnection {
     pub client: Socket,
-    pub came: Instant,
     pub deadline: Instant,
     dialect: Dialect,
     wants_body: bool,
     is_report: bool,
-    stage: Stage,
+    stage: AdminStage,
 }
 
-enum Stage {
+enum AdminStage {
     Reading(Vec<u8>),
     Asking(Query),
     /// The parts that are left, and how much of the first has been sent.
@@ -72,45 +71,44 @@ enum Stage {
     Lingering,
 }
 
-impl Inquiry {
-    pub fn new(client: Socket, dialect: Dialect, now: Instant) -> Inquiry {
-        Inquiry {
+impl AdminConnection {
+    pub fn new(client: Socket, dialect: Dialect, now: Instant) -> AdminConnection {
+        AdminConnection {
             client,
-            came: now,
             deadline: now + REQUEST_TIMEOUT,
             dialect,
             wants_body: true,
             is_report: false,
-            stage: Stage::Reading(Vec::new()),
+            stage: AdminStage::Reading(Vec::new()),
         }
     }
 
     /// What the client has asked, until it is answered.
     pub fn query(&self) -> Option<&Query> {
         match &self.stage {
-            Stage::Asking(question) => Some(question),
-            Stage::Reading(_) | Stage::Writing(..) | Stage::Lingering => None,
+            AdminStage::Asking(question) => Some(question),
+            AdminStage::Reading(_) | AdminStage::Writing(..) | AdminStage::Lingering => None,
         }
     }
 
     /// Whether it holds a report that its client has yet to take.
     pub fn holds_report(&self) -> bool {
-        self.is_report && matches!(self.stage, Stage::Writing(..))
+        self.is_report && matches!(self.stage, AdminStage::Writing(..))
     }
 
     /// Whether it has asked something, and does not have the whole answer yet.
     pub fn is_owed(&self) -> bool {
-        matches!(self.stage, Stage::Asking(_) | Stage::Writing(..))
+        matches!(self.stage, AdminStage::Asking(_) | AdminStage::Writing(..))
     }
 
     pub fn advance(&mut self, buffer: &mut [u8], now: Instant) -> Next {
         let is_late = now >= self.deadline;
         let result = match &self.stage {
-            Stage::Reading(input) if is_late && !input.is_empty() => Ok(self.end_input(now)),
+            AdminStage::Reading(input) if is_late && !input.is_empty() => Ok(self.end_input(now)),
             _ if is_late => Ok(Next::Close),
-            Stage::Reading(_) | Stage::Lingering => self.read(buffer, now),
-            Stage::Asking(_) => Ok(Next::Wait),
-            Stage::Writing(..) => self.write(now),
+            AdminStage::Reading(_) | AdminStage::Lingering => self.read(buffer, now),
+            AdminStage::Asking(_) => Ok(Next::Wait),
+            AdminStage::Writing(..) => self.write(now),
         };
         match result {
             Ok(next) => next,
@@ -123,8 +121,10 @@ impl Inquiry {
         let length = (&self.client).read(buffer)?;
         match &mut self.stage {
             _ if length == 0 => return Ok(self.end_input(now)),
-            Stage::Reading(input) => input.extend_from_slice(&buffer[..length]),
-            Stage::Asking(_) | Stage::Writing(..) | Stage::Lingering => return Ok(Next::Again),
+            AdminStage::Reading(input) => input.extend_from_slice(&buffer[..length]),
+            AdminStage::Asking(_) | AdminStage::Writing(..) | AdminStage::Lingering => {
+                return Ok(Next::Again);
+            }
         }
         self.parse(now);
         Ok(Next::Again)
@@ -133,7 +133,7 @@ impl Inquiry {
     /// Nothing more will be read.
     fn end_input(&mut self, now: Instant) -> Next {
         match &mut self.stage {
-            Stage::Reading(input) if self.dialect == Dialect::Agent && !input.is_empty() => {
+            AdminStage::Reading(input) if self.dialect == Dialect::Agent && !input.is_empty() => {
                 input.push(b'\n');
                 self.parse(now);
                 Next::Again
@@ -143,7 +143,7 @@ impl Inquiry {
     }
 
     fn parse(&mut self, now: Instant) {
-        let Stage::Reading(input) = &self.stage else {
+        let AdminStage::Reading(input) = &self.stage else {
             return;
         };
         let is_full = input.len() >= LONGEST_REQUEST;
@@ -161,7 +161,7 @@ impl Inquiry {
                 return;
             }
             Ok(None) => return,
-            Ok(Some(question)) => self.stage = Stage::Asking(question),
+            Ok(Some(question)) => self.stage = AdminStage::Asking(question),
             Err((status, why)) => self.say(status, why),
         }
         self.deadline = now + REPLY_TIMEOUT;
@@ -169,7 +169,7 @@ impl Inquiry {
 
     fn write(&mut self, now: Instant) -> io::Result<Next> {
         let mut room = BYTES_PER_TURN;
-        while let Stage::Writing(parts, sent) = &mut self.stage
+        while let AdminStage::Writing(parts, sent) = &mut self.stage
             && room > 0
         {
             match parts.front().map(|part| &part.as_bytes()[*sent..]) {
@@ -184,31 +184,31 @@ impl Inquiry {
                 }
                 None => {
                     self.client.shutdown(Shutdown::Write)?;
-                    (self.stage, self.deadline) = (Stage::Lingering, now + LINGER);
+                    (self.stage, self.deadline) = (AdminStage::Lingering, now + LINGER);
                 }
             }
         }
         Ok(Next::Again)
     }
 
-    pub fn judge(&mut self, verdict: Verdict) {
+    pub fn judge(&mut self, verdict: Availability) {
         if self.dialect == Dialect::Agent {
             // HAProxy keeps whatever an answer leaves out: only "up" undoes "down", and only
             // "ready" undoes "drain".
             let line = match verdict {
-                Verdict::Up(weight) => format!("up ready {weight}%\n"),
-                Verdict::Draining => "drain\n".to_owned(),
-                Verdict::Down => "down\n".to_owned(),
-                Verdict::NoSuchApp => "down #no such app\n".to_owned(),
+                Availability::Up(weight) => format!("up ready {weight}%\n"),
+                Availability::Draining => "drain\n".to_owned(),
+                Availability::Down => "down\n".to_owned(),
+                Availability::NoSuchApp => "down #no such app\n".to_owned(),
             };
-            self.stage = Stage::Writing([line].into(), 0);
+            self.stage = AdminStage::Writing([line].into(), 0);
             return;
         }
         match verdict {
-            Verdict::Up(_) => self.say(StatusCode::OK, "up"),
-            Verdict::Draining => self.say(StatusCode::SERVICE_UNAVAILABLE, "draining"),
-            Verdict::Down => self.say(StatusCode::SERVICE_UNAVAILABLE, "down"),
-            Verdict::NoSuchApp => self.say(StatusCode::SERVICE_UNAVAILABLE, "no such app"),
+            Availability::Up(_) => self.say(StatusCode::OK, "up"),
+            Availability::Draining => self.say(StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            Availability::Down => self.say(StatusCode::SERVICE_UNAVAILABLE, "down"),
+            Availability::NoSuchApp => self.say(StatusCode::SERVICE_UNAVAILABLE, "no such app"),
         }
     }
 
@@ -238,7 +238,7 @@ impl Inquiry {
         if self.wants_body {
             parts.extend(body);
         }
-        self.stage = Stage::Writing(parts, 0);
+        self.stage = AdminStage::Writing(parts, 0);
     }
 }
 

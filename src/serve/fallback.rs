@@ -98,7 +98,7 @@ impl Page {
     }
 }
 
-enum Stage {
+enum FallbackStage {
     Reading(Vec<u8>),
     Writing { sent: usize, with_body: bool },
     Lingering,
@@ -109,7 +109,7 @@ pub struct Refusal {
     pub deadline: Instant,
     began: Instant,
     page: Rc<Page>,
-    stage: Stage,
+    stage: FallbackStage,
 }
 
 impl Refusal {
@@ -119,13 +119,13 @@ impl Refusal {
             deadline: now + REQUEST_TIMEOUT,
             began: now,
             page,
-            stage: Stage::Reading(Vec::new()),
+            stage: FallbackStage::Reading(Vec::new()),
         }
     }
 
     /// Whether the client has its whole reply, and only keeps its end open.
     pub fn is_answered(&self) -> bool {
-        matches!(self.stage, Stage::Lingering)
+        matches!(self.stage, FallbackStage::Lingering)
     }
 
     pub fn advance(&mut self, buffer: &mut [u8], now: Instant) -> Next {
@@ -138,11 +138,11 @@ impl Refusal {
             }
             let input = match (&self.client).read(buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Next::Wait,
-                Ok(0) if matches!(self.stage, Stage::Writing { .. }) => return Next::Wait,
+                Ok(0) if matches!(self.stage, FallbackStage::Writing { .. }) => return Next::Wait,
                 Ok(0) | Err(_) => return Next::Close,
                 Ok(length) => &buffer[..length],
             };
-            let Stage::Reading(request) = &mut self.stage else {
+            let FallbackStage::Reading(request) = &mut self.stage else {
                 self.prolong(now);
                 continue;
             };
@@ -151,7 +151,7 @@ impl Refusal {
             let mut parsed = httparse::Request::new(&mut []);
             let result = parsed.parse(request);
             if parsed.version.is_some() {
-                self.stage = Stage::Writing {
+                self.stage = FallbackStage::Writing {
                     sent: 0,
                     with_body: parsed.method != Some("HEAD"),
                 };
@@ -163,12 +163,12 @@ impl Refusal {
     }
 
     fn write(&mut self, now: Instant) -> std::io::Result<()> {
-        while let Stage::Writing { sent, with_body } = &mut self.stage {
+        while let FallbackStage::Writing { sent, with_body } = &mut self.stage {
             let body = if *with_body { &*self.page.body } else { &[] };
             let mut parts = &mut [IoSlice::new(self.page.head.as_bytes()), IoSlice::new(body)][..];
             IoSlice::advance_slices(&mut parts, *sent);
             if parts.is_empty() {
-                self.stage = Stage::Lingering;
+                self.stage = FallbackStage::Lingering;
                 return self.client.shutdown(Shutdown::Write);
             }
             *sent += (&self.client).write_vectored(parts)?;

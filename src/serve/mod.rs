@@ -2,17 +2,17 @@
 //! it can with its sockets, and is called again when one of them is ready.
 
 mod admin;
-mod conduit;
+mod copy_buffer;
 mod fallback;
 mod probe;
 mod relay;
 #[cfg(test)]
 mod tests;
 
-pub use admin::{Dialect, Inquiry, Query, Report, Verdict};
-pub use conduit::Conduit;
+pub use admin::{AdminConnection, Availability, Dialect, Query, Report};
+pub use copy_buffer::CopyBuffer;
 pub use fallback::{Page, Refusal};
-pub use probe::{Probe, Question};
+pub use probe::{Probe, ProbeRequest};
 pub use relay::{Readable, Relay};
 
 /// What a connection needs after its turn.

@@ -16,12 +16,12 @@ const READS_PER_TURN: usize = 16;
 pub struct Probe {
     pub server: Socket,
     pub deadline: Instant,
-    stage: Stage,
+    stage: ProbeStage,
     verdict: Option<bool>,
 }
 
-enum Stage {
-    Connecting(Question),
+enum ProbeStage {
+    Connecting(ProbeRequest),
     /// The server passes if it keeps the connection until the deadline.
     Holding,
     Reading(Vec<u8>),
@@ -29,7 +29,7 @@ enum Stage {
     Finishing,
 }
 
-pub enum Question {
+pub enum ProbeRequest {
     /// Whether it takes a connection, and keeps it for this long. A container engine's port
     /// takes every connection, and drops it while nothing listens inside.
     Connect {
@@ -40,17 +40,17 @@ pub enum Question {
 
 impl Probe {
     /// The connection to `server` may still be in progress.
-    pub fn new(server: Socket, question: Question, deadline: Instant) -> Probe {
+    pub fn new(server: Socket, question: ProbeRequest, deadline: Instant) -> Probe {
         Probe {
             server,
             deadline,
-            stage: Stage::Connecting(question),
+            stage: ProbeStage::Connecting(question),
             verdict: None,
         }
     }
 
-    /// The verdict, once.
-    pub fn take_verdict(&mut self) -> Option<bool> {
+    /// The result, once.
+    pub fn take_result(&mut self) -> Option<bool> {
         self.verdict.take()
     }
 
@@ -59,14 +59,14 @@ impl Probe {
         if next != Next::Close && now < self.deadline {
             return next;
         }
-        if !matches!(self.stage, Stage::Finishing) {
-            self.verdict = Some(next != Next::Close && matches!(self.stage, Stage::Holding));
+        if !matches!(self.stage, ProbeStage::Finishing) {
+            self.verdict = Some(next != Next::Close && matches!(self.stage, ProbeStage::Holding));
         }
         Next::Close
     }
 
     fn exchange(&mut self, buffer: &mut [u8], now: Instant) -> Next {
-        if let Stage::Connecting(question) = &self.stage {
+        if let ProbeStage::Connecting(question) = &self.stage {
             if self.server.peer_addr().is_err() {
                 return if matches!(self.server.take_error(), Ok(None)) {
                     Next::Wait
@@ -75,10 +75,10 @@ impl Probe {
                 };
             }
             match question {
-                Question::Connect { hold } => {
-                    (self.deadline, self.stage) = (now + *hold, Stage::Holding)
+                ProbeRequest::Connect { hold } => {
+                    (self.deadline, self.stage) = (now + *hold, ProbeStage::Holding)
                 }
-                Question::Get(path) => {
+                ProbeRequest::Get(path) => {
                     // A probe that is given up ends in a reset. Otherwise a server that hangs
                     // would keep its end, and seem to hold a client.
                     let _ = self.server.set_linger(Some(Duration::ZERO));
@@ -88,7 +88,7 @@ impl Probe {
                     if (&self.server).write_all(request.as_bytes()).is_err() {
                         return Next::Close;
                     }
-                    self.stage = Stage::Reading(Vec::new());
+                    self.stage = ProbeStage::Reading(Vec::new());
                 }
             }
         }
@@ -99,15 +99,15 @@ impl Probe {
                 Ok(length) => &buffer[..length],
             };
             let verdict = match &mut self.stage {
-                Stage::Holding => Some(true),
-                Stage::Reading(reply) => {
+                ProbeStage::Holding => Some(true),
+                ProbeStage::Reading(reply) => {
                     reply.extend_from_slice(input);
                     judge(reply)
                 }
-                Stage::Connecting(_) | Stage::Finishing => None,
+                ProbeStage::Connecting(_) | ProbeStage::Finishing => None,
             };
             if verdict.is_some() {
-                (self.verdict, self.stage) = (verdict, Stage::Finishing);
+                (self.verdict, self.stage) = (verdict, ProbeStage::Finishing);
                 // Some servers wait for a further request, whatever this one said.
                 let _ = self.server.shutdown(Shutdown::Write);
             }

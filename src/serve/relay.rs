@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::Next;
-use super::conduit::{Conduit, Moved, send};
-use crate::protocol::{Connection, Stage};
+use super::copy_buffer::{CopyBuffer, Moved, send};
+use crate::protocol::{Connection, ConnectionStage};
 
 const READS_PER_TURN: usize = 8;
 /// A read of this size is taken for part of a long stream.
@@ -69,11 +69,11 @@ impl Relay {
         let (asked, answered) = (self.request.moved_at, self.response.moved_at);
         let stage = match (asked, answered) {
             _ if !self.request.pending.is_empty() || !self.response.pending.is_empty() => {
-                Stage::Unanswered
+                ConnectionStage::Unanswered
             }
-            (None, None) => Stage::Unused,
-            _ if answered > asked => Stage::Answered,
-            _ => Stage::Unanswered,
+            (None, None) => ConnectionStage::Unused,
+            _ if answered > asked => ConnectionStage::Answered,
+            _ => ConnectionStage::Unanswered,
         };
         Connection {
             id,
@@ -87,11 +87,11 @@ impl Relay {
         self.response.end.is_some()
     }
 
-    pub fn advance(&mut self, readable: Readable, conduit: &mut Conduit) -> Next {
+    pub fn advance(&mut self, readable: Readable, copy_buffer: &mut CopyBuffer) -> Next {
         let mut advance = |direction: &mut Direction, side, from, to| {
             let is_stirred = readable == side || readable == Readable::Either;
             match is_stirred || !direction.pending.is_empty() || direction.end.is_some() {
-                true => direction.advance(from, to, conduit),
+                true => direction.advance(from, to, copy_buffer),
                 false => Ok(Next::Wait),
             }
         };
@@ -124,7 +124,12 @@ impl Relay {
 
 impl Direction {
     /// Fails if the sender has reset the connection.
-    fn advance(&mut self, from: &Socket, to: &Socket, conduit: &mut Conduit) -> io::Result<Next> {
+    fn advance(
+        &mut self,
+        from: &Socket,
+        to: &Socket,
+        copy_buffer: &mut CopyBuffer,
+    ) -> io::Result<Next> {
         for _ in 0..READS_PER_TURN {
             if !self.pending.is_empty() {
                 self.note(send(to, &self.pending));
@@ -134,7 +139,7 @@ impl Direction {
             } else if !self.pending.is_empty() {
                 return Ok(Next::Wait);
             }
-            match conduit.carry(from, to, self.bulk) {
+            match copy_buffer.carry(from, to, self.bulk) {
                 Ok(Moved { length: 0, .. }) => {
                     self.end = Some(
                         to.shutdown(Shutdown::Write)

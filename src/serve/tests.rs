@@ -51,15 +51,19 @@ fn fallback(input: &[u8], size: usize, body: &str) -> String {
 
 fn probe(input: &[u8], size: usize) -> Option<bool> {
     let ((own, peer), now) = (pair(), Instant::now());
-    let mut probe = Probe::new(own, Question::Get("/".into()), now + Duration::from_secs(1));
+    let mut probe = Probe::new(
+        own,
+        ProbeRequest::Get("/".into()),
+        now + Duration::from_secs(1),
+    );
     converse(&peer, input, size, |buffer| probe.advance(buffer, now));
-    probe.take_verdict()
+    probe.take_result()
 }
 
 /// The question, or else what zso has answered by itself.
 fn inquire(dialect: Dialect, input: &[u8], size: usize) -> Result<Query, String> {
     let ((own, peer), now) = (pair(), Instant::now());
-    let mut inquiry = Inquiry::new(own, dialect, now);
+    let mut inquiry = AdminConnection::new(own, dialect, now);
     let output = converse(&peer, input, size, |buffer| inquiry.advance(buffer, now));
     inquiry
         .query()

@@ -91,31 +91,31 @@ pub(super) fn stable_hash(bytes: &[u8]) -> u64 {
 }
 
 #[derive(Debug, Clone)]
-pub struct Folder {
+pub struct StateFolder {
     path: Arc<Path>,
     source: Arc<ConfigSource>,
 }
 
-impl Folder {
+impl StateFolder {
     /// The folder of `source` for this user. Nothing is created.
-    pub fn of(source: ConfigSource) -> io::Result<Folder> {
+    pub fn of(source: ConfigSource) -> io::Result<StateFolder> {
         if let Some(dir) = env::var_os("ZSO_STATE_DIR").filter(|dir| !dir.is_empty()) {
-            return Ok(Folder::under(&path::absolute(dir)?, source));
+            return Ok(StateFolder::under(&path::absolute(dir)?, source));
         }
         if let Some(root) = usual_root().filter(|root| is_writable(root)) {
-            return Ok(Folder::under(&root, source));
+            return Ok(StateFolder::under(&root, source));
         }
         // As in a container that runs as any uid. With no folder in between, the check of the
         // owner covers all that another user could have put there.
         let name = format!("zso-{}-{}", geteuid(), source.folder_name());
-        Ok(Folder {
+        Ok(StateFolder {
             path: path::absolute(env::temp_dir())?.join(name).into(),
             source: Arc::new(source),
         })
     }
 
-    pub fn under(root: &Path, source: ConfigSource) -> Folder {
-        Folder {
+    pub fn under(root: &Path, source: ConfigSource) -> StateFolder {
+        StateFolder {
             path: root.join(source.folder_name()).into(),
             source: Arc::new(source),
         }
@@ -228,10 +228,10 @@ fn is_writable(dir: &Path) -> bool {
 }
 
 #[cfg(test)]
-impl Folder {
-    pub(super) fn temporary() -> (tempfile::TempDir, Folder) {
+impl StateFolder {
+    pub(super) fn temporary() -> (tempfile::TempDir, StateFolder) {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder::under(root.path(), ConfigSource::Flags("/srv".into()));
+        let folder = StateFolder::under(root.path(), ConfigSource::Flags("/srv".into()));
         folder.create().unwrap();
         (root, folder)
     }
@@ -269,7 +269,7 @@ mod tests {
 
     #[test]
     fn the_folder_is_private_and_never_a_symlink() {
-        let (root, folder) = Folder::temporary();
+        let (root, folder) = StateFolder::temporary();
         fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).unwrap();
         folder.create().unwrap();
         assert_eq!(folder.path().metadata().unwrap().mode() & 0o777, PRIVATE);
@@ -283,7 +283,7 @@ mod tests {
     fn a_dead_control_socket_is_replaced_however_deep_it_lies() {
         let root = tempfile::tempdir().unwrap();
         let deep = root.path().join("d".repeat(200));
-        let folder = Folder::under(&deep, ConfigSource::Flags("/srv".into()));
+        let folder = StateFolder::under(&deep, ConfigSource::Flags("/srv".into()));
         let connects = || folder.connect_control(Duration::from_secs(5)).unwrap();
         assert!(connects().is_none());
 

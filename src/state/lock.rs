@@ -15,7 +15,7 @@ use std::{fmt, str};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
-use super::Folder;
+use super::StateFolder;
 
 #[derive(Debug)]
 pub struct Lock {
@@ -40,7 +40,7 @@ impl fmt::Display for LockHolder {
 
 impl Lock {
     /// `None` if another process has it. The folder must have been created.
-    pub fn take(folder: &Folder) -> io::Result<Option<Lock>> {
+    pub fn take(folder: &StateFolder) -> io::Result<Option<Lock>> {
         let mut file = OpenOptions::new()
             .read(true)
             .write(true)
@@ -62,14 +62,14 @@ impl Lock {
     }
 
     /// Whether its file is still the one that commands find.
-    pub fn is_in_place(&self, folder: &Folder) -> bool {
+    pub fn is_in_place(&self, folder: &StateFolder) -> bool {
         let identity = |file: fs::Metadata| (file.dev(), file.ino());
         let own = self.file.borrow().metadata().map(identity).ok();
         fs::metadata(path(folder)).map(identity).ok() == own
     }
 
     /// Moves to a new file, with its tag, if its own is no longer in place.
-    pub fn renew(&self, folder: &Folder) -> io::Result<()> {
+    pub fn renew(&self, folder: &StateFolder) -> io::Result<()> {
         if !self.is_in_place(folder) {
             let new = Lock::take(folder)?.ok_or_else(|| io::Error::other("another zso has it"))?;
             let mut tag = [0; 11];
@@ -81,7 +81,7 @@ impl Lock {
     }
 
     /// Who has the lock now. Not for the holder itself to call.
-    pub fn holder(folder: &Folder) -> io::Result<Option<LockHolder>> {
+    pub fn holder(folder: &StateFolder) -> io::Result<Option<LockHolder>> {
         let file = match File::open(path(folder)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             file => file?,
@@ -94,7 +94,7 @@ impl Lock {
 
     /// Whether a supervisor began here and has not ended cleanly: it runs, or was killed.
     /// Not for the holder itself to call.
-    pub fn has_tag(folder: &Folder) -> bool {
+    pub fn has_tag(folder: &StateFolder) -> bool {
         fs::read(path(folder)).is_ok_and(|contents| parse_tag(&contents).is_some())
     }
 
@@ -118,7 +118,7 @@ impl Lock {
     }
 }
 
-fn path(folder: &Folder) -> PathBuf {
+fn path(folder: &StateFolder) -> PathBuf {
     folder.path().join("lock")
 }
 
@@ -141,13 +141,13 @@ fn whole_file() -> libc::flock {
 mod tests {
     use super::*;
 
-    fn take(folder: &Folder) -> Lock {
+    fn take(folder: &StateFolder) -> Lock {
         Lock::take(folder).unwrap().unwrap()
     }
 
     #[test]
     fn the_tag_outlives_only_an_unclean_end() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let lock = take(&folder);
         assert_eq!(lock.previous_tag(), None);
         lock.record_tag(77).unwrap();
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_held_lock_is_not_taken_whatever_its_file_says() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         fs::write(path(&folder), "1\n").unwrap();
         // This kind of lock conflicts even within one process, and has no pid.
         let other = File::options().write(true).open(path(&folder)).unwrap();

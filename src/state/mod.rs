@@ -6,6 +6,6 @@ mod lock;
 mod logs;
 pub mod text;
 
-pub use folder::{ConfigSource, Folder};
+pub use folder::{ConfigSource, StateFolder};
 pub use lock::{Lock, LockHolder};
-pub use logs::{Capture, LogName, LogReader, Logs, RunMode, journal};
+pub use logs::{LogName, LogReader, Logs, OutputCapture, RunMode, journal};

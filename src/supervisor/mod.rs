@@ -1,142 +1,80 @@
-//! The loop: what the kernel reports becomes an event for an app's policy, and what the policy
-//! decides is carried out. One thread, and nothing in it waits for an app, a client or a disk.
+//! The loop. It holds the parts, and gives what the kernel reports to the one that it concerns.
+//! One thread, and nothing in it waits for an app, a client or a disk: that goes to `worker`.
+//!
+//! docs/architecture.md says which part does what.
 
-mod act;
-mod admin;
-mod arrivals;
-mod checks;
-mod clients;
+mod actions;
+mod app;
+mod apps;
+mod conns;
+mod context;
 mod control;
-mod desk;
-mod ending;
-mod entry;
-mod findings;
-mod ghosts;
-mod handoff;
-mod history;
-mod jobs;
-mod look;
-mod moves;
-mod notifier;
-mod offline;
-mod orders;
-mod output;
-mod plan;
+mod engine;
+mod events;
+mod ids;
+mod instance;
+mod limits;
+mod observe;
+mod processes;
 mod reactor;
-mod redirect;
 mod reload;
-mod repair;
-mod reread;
-mod retirement;
-mod rulings;
-mod status;
+mod shutdown;
+mod sockets;
+mod state_dir;
+mod stats;
 mod systemd;
-mod tell;
-mod turnover;
+mod trim;
 mod worker;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::fs::File;
-use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context as _, anyhow};
+use log::Level;
 use mio::Interest;
 use nix::fcntl::{FcntlArg, fcntl};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 use signal_hook_mio::v1_0::Signals;
-use slab::Slab;
 
-use self::admin::Admin;
-use self::arrivals::Arrivals;
-use self::clients::Clients;
-use self::control::Control;
-use self::entry::Entry;
-use self::history::Histories;
-use self::jobs::Job;
-use self::orders::Waiter;
-use self::reactor::{AppId, Reactor, Source};
-use self::reload::{Rejection, Transition};
-use self::retirement::Retirement;
+use self::conns::fallback;
+use self::context::{Context, Finished, Requester};
+use self::control::admin::AdminPorts;
+use self::control::commands::{Awaits, Commands};
+use self::control::status::Snapshots;
+use self::engine::Engine;
+use self::events::{Milestone, Rejection};
+use self::instance::Instance;
+use self::reactor::{Io, Timer, Wakeup};
+use self::reload::apply::Reloader;
+use self::reload::read::{Resolved, resolve};
+use self::shutdown::Shutdown;
+use self::state_dir::StateDir;
 use self::systemd::Systemd;
+use self::trim::TrimState;
 use crate::config::Config;
-use crate::listen::{Diag, Heritage};
-use crate::policy::{Event, Fleet, Haste};
-use crate::process::{Family, Tag};
-use crate::protocol::Lane;
-use crate::serve::{Conduit, Readable};
-use crate::state::{Folder, Lock, Logs};
+use crate::listen::{self, InheritedSockets};
+use crate::policy::{Event, ShutdownMode};
+use crate::process::ProcessTracker;
+use crate::protocol::{Command, Reply, Request, Snapshot};
+use crate::state::{Lock, Logs, StateFolder};
 use crate::sys::heap;
 use crate::sys::process::prefer_short_turns;
 
-const STARTS_PER_TIDYING: u64 = 16;
-
-/// The freed memory that zso has not given back.
-#[derive(Clone, Copy)]
-enum Litter {
-    /// What the starts have left since `serial` had this value.
-    Since(u64),
-    /// What a command has left.
-    Some,
-    /// What reading the file has left.
-    Much,
-}
-
-/// Whose a tree of processes is.
-#[derive(Clone, Copy)]
-enum Owner {
-    Instance(AppId, Lane),
-    /// One client's, under `connection`.
-    Connection(AppId, Lane),
-    Job(usize),
-}
+/// With more apps than this, a line for each at the start would only make as many log files.
+const FEW_APPS: usize = 20;
 
 pub struct Supervisor {
-    reactor: Reactor,
-    signals: Signals,
-    apps: Slab<Entry>,
-    histories: Histories,
-    /// The apps that have an instance.
-    awake: BTreeSet<AppId>,
-    /// The apps whose processes have been told to stand still since the last SIGCHLD.
-    suspending: BTreeSet<AppId>,
-    /// What the apps' policies have yet to hear.
-    events: VecDeque<(AppId, Event)>,
-    /// How many instances have been started.
-    serial: u64,
-    fleet: Fleet,
-    owners: HashMap<Tag, Owner>,
-    family: Family,
-    jobs: Slab<Job>,
-    tracer: worker::Worker<moves::MoveResult>,
-    diag: Diag,
-    arrivals: Arrivals,
-    clients: Clients,
-    control: Control,
-    admin: Admin,
-    waiters: Vec<Waiter>,
-    transition: Transition,
-    folder: Folder,
-    lock: Rc<Lock>,
-    /// Why the state folder could not be made again, as last said.
-    folder_trouble: Option<String>,
-    state_dir: Rc<OwnedFd>,
-    logs: Logs,
-    /// For reads whose bytes are passed on at once.
-    conduit: Conduit,
-    /// When the next waking client may be looked up.
-    next_lookup: Instant,
-    /// How long the kernel last took to list the connections of a TCP port.
-    listing_cost: Duration,
-    /// zso was started from a terminal.
-    has_terminal: bool,
-    retiring: Option<Retirement>,
-    /// How zso stops when `offlineDelay` has passed.
-    planned_haste: Haste,
-    litter: Litter,
-    heritage: Heritage,
+    engine: Engine,
+    commands: Commands,
+    snapshots: Snapshots,
+    admin: AdminPorts,
+    reloader: Reloader,
+    shutdown: Shutdown,
     systemd: Option<Systemd>,
+    signals: Signals,
+    /// zso was started from a terminal.
+    had_terminal: bool,
+    trim: TrimState,
 }
 
 /// A shortage of descriptors must not pass for a terminal that has closed.
@@ -151,171 +89,349 @@ impl Supervisor {
     /// Binds every socket. Call it before any thread is started.
     pub fn new(
         config: Config,
-        folder: Folder,
+        folder: StateFolder,
         lock: Rc<Lock>,
         logs: Logs,
         tag: u32,
     ) -> anyhow::Result<Supervisor> {
-        let heritage = Heritage::take();
-        let family = Family::new(tag)?;
-        let reactor = Reactor::new()?;
+        heap::use_one_arena();
+        let mut inherited = InheritedSockets::take();
+        let tracker = ProcessTracker::new(tag)?;
+        let mut systemd = logs.is_foreground().then(Systemd::connect).flatten();
+        let mut cx = Context::new(tracker, logs, StateDir::open(folder, lock)?)?;
+        cx.store = systemd.as_ref().map(Systemd::store);
         let mut signals = Signals::new([SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR2])?;
-        reactor
-            .registry()
-            .register(&mut signals, Source::Signals.into(), Interest::READABLE)?;
-        let diag =
-            Diag::open().context("cannot use sock_diag netlink, by which zso sees connections")?;
-        let state_dir = Rc::new(OwnedFd::from(File::open(folder.path())?));
+        (cx.reactor.registry()).register(&mut signals, Io::Signals.into(), Interest::READABLE)?;
+        let mut commands = Commands::default();
+        (cx.state_dir.folder().listen_control())
+            .and_then(|listener| commands.socket.listen(listener, &cx.reactor))
+            .context("cannot open the control socket")?;
 
         // Growing the table of descriptors stalls a process with threads for milliseconds.
         let addresses: usize = config.apps.iter().map(|app| app.listen.len()).sum();
-        if let Ok(fd) = fcntl(
-            &*state_dir,
-            FcntlArg::F_DUPFD_CLOEXEC((2 * addresses + 1000) as i32),
-        ) {
+        let highest = FcntlArg::F_DUPFD_CLOEXEC((2 * addresses + 1000) as i32);
+        if let Ok(fd) = fcntl(&**cx.state_dir.dir(), highest) {
             nix::unistd::close(fd)?;
         }
+        // Closing any copy of the descriptor would end the watch.
+        cx.state_dir.watch();
+        // Stored sockets that the file no longer has may be in the way of new ones.
+        let paths = inherited.prune(&config.apps, cx.store.as_deref());
+        if cx
+            .store
+            .as_ref()
+            .is_some_and(|it| !it.changes.borrow().is_empty())
+        {
+            systemd.iter_mut().for_each(Systemd::settle);
+        }
+        listen::remove_paths(&paths, cx.state_dir.dir());
 
         let mut supervisor = Supervisor {
-            arrivals: Arrivals::open(&reactor)?,
-            control: Control::open(&folder, &reactor).context("cannot open the control socket")?,
-            tracer: worker::Worker::new(
-                1,
-                mio::Waker::new(reactor.registry(), Source::Worker.into())?.into(),
-            ),
-            apps: Slab::new(),
-            histories: Histories::default(),
-            awake: BTreeSet::new(),
-            suspending: BTreeSet::new(),
-            events: VecDeque::new(),
-            serial: 0,
-            fleet: Fleet::new(config.limits, config.self_preservation),
-            owners: HashMap::new(),
-            jobs: Slab::new(),
-            clients: Clients::default(),
-            admin: Admin::default(),
-            waiters: Vec::new(),
-            transition: Transition::default(),
-            conduit: Conduit::default(),
-            listing_cost: Duration::ZERO,
-            next_lookup: Instant::now(),
-            has_terminal: has_terminal() == Some(true),
-            retiring: None,
-            planned_haste: Haste::Drain,
-            litter: Litter::Much,
-            systemd: logs.is_foreground().then(Systemd::connect).flatten(),
-            heritage,
-            reactor,
+            engine: Engine::new(cx),
+            commands,
+            snapshots: Snapshots::default(),
+            admin: AdminPorts::default(),
+            reloader: Reloader::new(inherited),
+            shutdown: Shutdown::default(),
+            systemd,
             signals,
-            family,
-            diag,
-            folder,
-            lock,
-            folder_trouble: None,
-            state_dir,
-            logs,
+            had_terminal: has_terminal() == Some(true),
+            trim: TrimState::AfterReload,
         };
-        supervisor.watch_state_folder();
-        supervisor.review_heritage(&config.apps);
-        supervisor
-            .apply(config)
-            .map_err(|rejection| match rejection {
-                Rejection::BadFile(error) => anyhow::Error::msg(error),
-                Rejection::Failed(error) => error,
-            })?;
-        Ok(supervisor)
+        match resolve(config).and_then(|resolved| supervisor.apply(resolved)) {
+            Ok(()) => Ok(supervisor),
+            Err(Rejection::BadFile(error)) => Err(anyhow::Error::msg(error)),
+            Err(Rejection::Failed(error)) => Err(error),
+        }
     }
 
     /// Returns when every app has stopped and every socket is closed.
     pub fn run(mut self) -> anyhow::Result<()> {
         prefer_short_turns();
-        self.announce();
-        self.settle_events();
-        self.notify_ready();
-        let (mut sources, mut eventful) = (Vec::new(), true);
-        while !self.has_retired() {
-            self.tidy();
-            self.tend_systemd(eventful);
-            self.reactor
-                .wait(&mut sources)
-                .context("cannot wait for events")?;
-            eventful = sources.iter().any(|&source| source != Source::Systemd);
-            for source in sources.drain(..) {
-                self.dispatch(source);
-                self.settle_events();
+        let Engine { apps, cx, .. } = &self.engine;
+        for app in apps.iter().filter(|_| apps.iter().len() <= FEW_APPS) {
+            let addresses = app.bound.addresses().join(", ");
+            app.bound
+                .log(Level::Info, format_args!("listening on {addresses}"), cx);
+        }
+        self.settle();
+        (self.systemd.iter_mut()).for_each(|it| it.on_ready(&self.engine.apps));
+        let (mut wakeups, mut is_eventful) = (Vec::new(), true);
+        while !self.shutdown.is_complete(&mut self.engine) {
+            self.end_turn(is_eventful);
+            let waited = self.engine.cx.reactor.wait(&mut wakeups);
+            waited.context("cannot wait for events")?;
+            is_eventful = wakeups
+                .iter()
+                .any(|&it| it != Wakeup::Timer(Timer::Systemd));
+            for wakeup in wakeups.drain(..) {
+                match wakeup {
+                    Wakeup::Io(io) => self.on_io(io),
+                    Wakeup::Timer(timer) => self.on_timer(timer),
+                }
+                self.settle();
             }
         }
-        self.systemd
-            .iter_mut()
-            .for_each(|systemd| systemd.notifier.settle());
+        self.systemd.iter_mut().for_each(Systemd::settle);
         Ok(())
     }
 
-    /// Gives memory back when zso falls idle, and after a reload. A few starts leave little, and
-    /// the next would only have to fetch it again.
-    fn tidy(&mut self) {
-        let is_due = match self.litter {
-            Litter::Much => self.control.callers.is_empty(),
-            _ if !self.control.callers.is_empty() => return self.litter = Litter::Some,
-            Litter::Some => self.awake.is_empty(),
-            Litter::Since(at) => self.awake.is_empty() && self.serial >= at + STARTS_PER_TIDYING,
-        };
-        if is_due && self.transition.reading.is_none() {
-            self.litter = Litter::Since(self.serial);
-            self.events.shrink_to(16);
-            self.owners.shrink_to(4);
-            self.waiters.shrink_to_fit();
-            self.reactor.shrink();
-            self.family.shrink();
-            self.histories.shrink();
-            self.conduit = Conduit::default();
-            heap::trim();
+    /// Delivers what the parts have left for each other, until nothing is left.
+    fn settle(&mut self) {
+        loop {
+            if let Some(milestone) = self.engine.cx.events.next_milestone() {
+                self.on_milestone(milestone);
+            } else if !self.engine.step()
+                && !self.reloader.advance(&mut self.engine)
+                && !self.shutdown.advance(&mut self.engine)
+            {
+                return (self.commands).answer_heard(&self.engine.apps, &mut self.engine.cx);
+            }
         }
     }
 
-    fn dispatch(&mut self, source: Source) {
-        match source {
-            Source::Signals => self.on_signals(),
-            Source::Arrivals => self.on_arrivals(),
-            Source::Control => self.on_control(),
-            Source::Caller(index) => self.on_caller(index),
-            Source::Admin => self.on_admin(),
-            Source::Inquiry(index) => self.on_inquiry(index),
-            Source::Report => self.on_report(),
-            Source::Reading => self.on_reading(),
-            Source::Worker => self.on_worker(),
-            Source::Offline(id) => self.on_offline(id),
-            Source::Repair => self.repair(),
-            Source::Progress => self.on_progress(),
+    fn end_turn(&mut self, is_eventful: bool) {
+        let Engine { apps, cx, .. } = &mut self.engine;
+        if let Some(listener) = cx.state_dir.take_new_control()
+            && let Err(error) = self.commands.socket.listen(listener, &cx.reactor)
+        {
+            log::error!("cannot listen on the new control socket: {error}");
+        }
+        let is_answering = !self.commands.socket.is_idle() || self.reloader.is_reading();
+        if self
+            .trim
+            .is_due(is_answering, apps.all_asleep(), apps.last_serial())
+        {
+            cx.shrink();
+            heap::trim();
+        }
+        if let Some(systemd) = &mut self.systemd {
+            if self.shutdown.has_begun() {
+                systemd.on_stopping();
+            }
+            systemd.end_turn(
+                is_eventful,
+                apps,
+                self.shutdown.shutdown_mode().is_some(),
+                &mut cx.reactor,
+            );
+        }
+    }
+
+    fn on_io(&mut self, io: Io) {
+        let (engine, is_stopping) = (&mut self.engine, self.shutdown.has_begun());
+        match io {
+            Io::Signals => self.on_signals(),
+            Io::Arrivals => {
+                let has_arrivals = engine.apps.count_arrivals(&mut engine.cx);
+                self.settle();
+                let Engine { apps, cx, .. } = &mut self.engine;
+                let length = has_arrivals.then(|| apps.batch_length()).flatten();
+                cx.arrivals.set_batch(length, &mut cx.reactor);
+            }
+            Io::Worker => {
+                while let Some(finished) = self.engine.cx.next_finished() {
+                    self.on_finished(finished);
+                    self.settle();
+                }
+            }
+            Io::Control => self.commands.socket.accept(&mut engine.cx.reactor),
+            Io::Caller(key) => {
+                if let Some(request) = self.commands.socket.on_ready(key, &mut engine.cx.reactor) {
+                    self.on_request(key, request);
+                }
+            }
+            Io::Admin => {
+                for key in self.admin.accept(&mut engine.cx.reactor) {
+                    self.on_io(Io::AdminClient(key));
+                }
+            }
+            Io::AdminClient(key) => {
+                self.admin
+                    .on_client(key, is_stopping, &engine.apps, &mut engine.cx)
+            }
+            Io::Connection(key, readable) => engine.on_connection(key, readable),
+            Io::Job(key) => engine.on_job(key),
+            Io::Trap(id) => engine.with_app(id, |it| it.app.bound.empty_traps(it.cx)),
+            Io::Lane(id, lane) => engine.with_app(id, |it| it.on_lane(lane)),
+            Io::Output(id) => engine.each_instance(id, Instance::on_output),
+            Io::Binds(id) => engine.on_binds(id),
+            Io::Notify(id) => engine.each_instance(id, Instance::on_notify),
+            Io::Probe(id) => engine.each_instance(id, Instance::on_probe),
+        }
+    }
+
+    fn on_timer(&mut self, timer: Timer) {
+        let engine = &mut self.engine;
+        match timer {
+            Timer::Io(io) => self.on_io(io),
+            Timer::Policy(id) => engine.cx.events.post(id, Event::Tick),
+            Timer::Memory(id) => {
+                if let Some(app) = engine.apps.get(id) {
+                    engine.arbiter.measure(app, &mut engine.cx);
+                }
+            }
+            Timer::Offline(id) => {
+                let is_stopping = self.shutdown.shutdown_mode().is_some();
+                engine.with_app(id, |it| {
+                    self.commands.end_offline_delay(it.app, is_stopping, it.cx)
+                });
+            }
+            Timer::Progress if self.commands.socket.is_idle() => self.shutdown.log_progress(engine),
+            Timer::Progress => self
+                .commands
+                .report_progress(self.shutdown.is_announced(), engine),
+            Timer::Status => {
+                if let Some((requester, snapshot)) =
+                    self.snapshots.advance(self.shutdown.has_begun(), engine)
+                {
+                    self.on_snapshot(requester, snapshot);
+                }
+            }
+            Timer::Report => {
+                self.admin
+                    .advance(&mut self.snapshots, &engine.apps, &mut engine.cx.reactor)
+            }
+            Timer::Repair => engine.repair(),
             // They are looked at after every turn.
-            Source::Retirement | Source::Fleet | Source::Systemd => {}
-            Source::Client(index) => self.on_client(index, Readable::Either),
-            Source::Relay(index, readable) => self.on_client(index, readable),
-            Source::Job(index) => self.on_job(index),
-            Source::Policy(id) => self.post(id, Event::Nudge),
-            Source::Scales(id) => self.on_scales(id),
-            Source::Trap(id) => self.on_trap(id),
-            Source::Lane(id, lane) => self.on_lane(id, lane),
-            Source::Output(id, lane) => self.on_output(id, lane),
-            Source::Calls(id, lane) => self.on_calls(id, lane),
-            Source::Notify(id, lane) => self.on_notify(id, lane),
+            Timer::Shutdown | Timer::Fleet | Timer::Systemd => {}
+        }
+    }
+
+    fn on_finished(&mut self, finished: Finished) {
+        let engine = &mut self.engine;
+        match finished {
+            Finished::EnvFile(reader, variables) => engine.on_env_file(reader, variables),
+            Finished::FallbackFile(id, keys, content) => {
+                let app = engine.apps.get(id).map(|app| &app.bound);
+                fallback::on_file(app, keys, content, &mut engine.conns, &mut engine.cx);
+            }
+            Finished::Memory(id, sizes, took) => {
+                if let Some(app) = engine.apps.get(id) {
+                    engine
+                        .arbiter
+                        .on_measured(app, &sizes, took, &mut engine.cx);
+                }
+            }
+            Finished::Snapshot(requester, snapshot) => self.on_snapshot(requester, *snapshot),
+            Finished::Config(read) => {
+                let outcome = match self.shutdown.shutdown_mode() {
+                    Some(_) => Err(Rejection::Failed(anyhow!("zso is stopping"))),
+                    None => read.and_then(|resolved| self.apply(resolved)),
+                };
+                self.reloader.conclude(outcome, &mut self.engine.cx);
+                self.trim = TrimState::AfterReload;
+            }
+            Finished::Move(id, result) => {
+                // The policy has to hear all that was said of the old lane first.
+                engine.apps.count_arrivals(&mut engine.cx);
+                self.settle();
+                self.engine.with_app(id.app, |it| it.on_moved(id, result));
+            }
         }
     }
 
     fn on_signals(&mut self) {
         for signal in self.signals.pending().collect::<Vec<_>>() {
             match signal {
-                SIGCHLD => self.on_child_signal(),
-                SIGHUP if self.has_terminal && has_terminal() == Some(false) => {
-                    self.shut_down(Haste::Drain)
+                SIGCHLD => self.engine.on_child_signal(),
+                SIGHUP if self.had_terminal && has_terminal() == Some(false) => {
+                    self.stop(ShutdownMode::Drain)
                 }
-                SIGHUP => self.reload(),
-                SIGUSR2 => self.retire_for_restart(),
-                _ if self.is_leaving(None) => self.shut_down(Haste::Abort),
+                SIGHUP => self.reloader.request(),
+                SIGUSR2 => self.shutdown.request_restart(&mut self.engine),
+                _ if self.shutdown.has_begun() => self.stop(ShutdownMode::Abort),
                 // Whoever sent it may send KILL in a few seconds, and only systemd gives more time.
-                _ if self.systemd.is_none() => self.shut_down(Haste::Brief),
-                _ => self.shut_down(Haste::Drain),
+                _ if self.systemd.is_none() => self.stop(ShutdownMode::Brief),
+                _ => self.stop(ShutdownMode::Drain),
             }
         }
+    }
+
+    fn on_request(&mut self, caller: usize, request: Request) {
+        let (commands, Engine { apps, cx, .. }) = (&mut self.commands, &mut self.engine);
+        match request {
+            Request::Status {
+                apps: names,
+                details,
+            } => {
+                if let Some(ids) = commands.find(caller, &names, apps, &mut cx.reactor) {
+                    (self.snapshots).request(
+                        Requester::Caller(caller),
+                        ids,
+                        details,
+                        &mut cx.reactor,
+                    );
+                }
+            }
+            Request::Shutdown { now } => {
+                commands.wait(caller, Awaits::Shutdown, &mut cx.reactor);
+                self.stop(if now {
+                    ShutdownMode::Now
+                } else {
+                    ShutdownMode::Drain
+                });
+            }
+            Request::Reload => {
+                commands.wait(caller, Awaits::NextReload, &mut cx.reactor);
+                self.reloader.request();
+            }
+            Request::Command { .. } if self.shutdown.shutdown_mode().is_some() => {
+                let refusal = Reply::Refused("zso is stopping".to_owned());
+                commands.socket.reply(caller, &refusal, &mut cx.reactor);
+            }
+            Request::Command {
+                command,
+                apps: names,
+            } => {
+                if let Some(ids) = commands.find(caller, &names, apps, &mut cx.reactor) {
+                    commands.command(caller, command, &ids, &mut self.engine);
+                }
+            }
+        }
+    }
+
+    fn on_milestone(&mut self, milestone: Milestone) {
+        match (&milestone, &mut self.systemd) {
+            (Milestone::ReloadBegun, Some(systemd)) => systemd.on_reloading(),
+            (Milestone::ReloadChecked(_), Some(systemd)) => systemd.on_ready(&self.engine.apps),
+            (&Milestone::Installed(id, was_awake), _) => self.engine.with_app(id, |it| {
+                let resume = if was_awake {
+                    Event::Command(Command::Wake)
+                } else {
+                    Event::Tick
+                };
+                it.cx
+                    .events
+                    .post(id, self.shutdown.adopt(it.app).unwrap_or(resume));
+            }),
+            _ => {}
+        }
+        self.commands.on_milestone(milestone, &mut self.engine);
+    }
+
+    fn on_snapshot(&mut self, requester: Requester, snapshot: Snapshot) {
+        let reactor = &mut self.engine.cx.reactor;
+        match requester {
+            Requester::Caller(key) => {
+                for reply in [Reply::Snapshot(snapshot), Reply::End] {
+                    self.commands.socket.reply(key, &reply, reactor);
+                }
+            }
+            Requester::Admin => self.admin.on_snapshot(snapshot, reactor),
+        }
+    }
+
+    fn apply(&mut self, resolved: Resolved) -> Result<(), Rejection> {
+        self.reloader
+            .apply(resolved, &mut self.engine, |settings, cx| {
+                self.admin.configure(settings, cx)?;
+                self.commands.offline_delay = settings.offline_delay;
+                Ok(())
+            })
+    }
+
+    fn stop(&mut self, shutdown_mode: ShutdownMode) {
+        (self.shutdown).request(shutdown_mode, self.commands.offline_delay, &mut self.engine);
     }
 }

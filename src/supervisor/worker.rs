@@ -38,6 +38,23 @@ impl<T: Send + 'static> Worker<T> {
 
     /// Fails if there is no thread and none can be started.
     pub fn submit(&mut self, task: impl FnOnce() -> T + Send + 'static) -> io::Result<()> {
+        self.find_thread()?;
+        self.unfinished += 1;
+        self.tasks.send(Box::new(task)).expect("it has the queue");
+        Ok(())
+    }
+
+    /// As `submit`, but a machine that is out of threads gets the task done on the loop.
+    pub fn run(&mut self, task: impl FnOnce() -> T + Send + 'static) {
+        if self.find_thread().is_ok() {
+            return self.submit(task).expect("there is a thread");
+        }
+        self.unfinished += 1;
+        self.outbox.send(task()).expect("it has the results");
+        let _ = self.waker.wake();
+    }
+
+    fn find_thread(&mut self) -> io::Result<()> {
         if self.threads <= self.unfinished && self.threads < self.most_threads {
             match self.start_thread() {
                 Ok(()) => self.threads += 1,
@@ -45,8 +62,6 @@ impl<T: Send + 'static> Worker<T> {
                 Err(_) => {}
             }
         }
-        self.unfinished += 1;
-        self.tasks.send(Box::new(task)).expect("it has the queue");
         Ok(())
     }
 
@@ -67,5 +82,26 @@ impl<T: Send + 'static> Worker<T> {
         let result = self.results.try_recv().ok()?;
         self.unfinished -= 1;
         Some(result)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mio::{Events, Poll, Token};
+
+    use super::*;
+
+    #[test]
+    fn a_task_that_hangs_holds_no_other_up() {
+        let mut poll = Poll::new().unwrap();
+        let mut worker = Worker::new(2, Waker::new(poll.registry(), Token(0)).unwrap().into());
+        let (_release, hang) = mpsc::channel::<u8>();
+        worker.run(move || hang.recv().unwrap_or(0));
+        worker.run(|| 7);
+        while poll.poll(&mut Events::with_capacity(1), None).is_err() {}
+        assert_eq!(
+            (worker.next_result(), worker.next_result()),
+            (Some(7), None)
+        );
     }
 }

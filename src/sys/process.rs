@@ -13,7 +13,8 @@ use syscalls::{Sysno, syscall};
 
 /// Reaps one child that has exited. nix's `waitpid` would lose one that a real-time signal killed.
 ///
-/// While zso traces a thread, its end is reported here too, and so are its stops, which are skipped.
+/// While zso traces a thread, its end is reported here too, and so are its stops, which are
+/// skipped.
 pub fn reap() -> Option<(Pid, ExitStatus)> {
     let mut status = 0;
     loop {
@@ -80,7 +81,8 @@ fn control_as(
     mut event: libc::epoll_event,
 ) -> io::Result<()> {
     let (epoll, file) = (epoll.as_raw_fd(), file.as_raw_fd());
-    // SAFETY: once the table is unshared, descriptors change in this thread alone, which uses no other.
+    // SAFETY: once the table is unshared, descriptors change in this thread alone, which uses no
+    // other.
     let control = move || unsafe {
         // A signal handler would write to its pipe by a number that is about to change here.
         SigSet::all().thread_block()?;

@@ -3,7 +3,7 @@
 //!
 //! The child shares zso's memory until it calls `execve`, and zso's descriptor table for its
 //! first few calls. zso waits only for those; `chdir` and `execve` run beside the loop. So the
-//! child may not allocate, panic or touch `errno`: it makes raw system calls on a [`Recipe`]
+//! child may not allocate, panic or touch `errno`: it makes raw system calls on a [`SpawnSpec`]
 //! that was prepared for it.
 
 use std::borrow::Cow;
@@ -45,7 +45,7 @@ static CLAIMED_SIGNALS: LazyLock<Vec<c_int>> = LazyLock::new(|| {
     (1..=64).filter(is_claimed).collect()
 });
 
-pub struct Recipe {
+pub struct SpawnSpec {
     /// The paths to try, in order.
     pub programs: Vec<CString>,
     pub argv: Vec<CString>,
@@ -70,7 +70,7 @@ pub enum Step {
 }
 
 struct Shared {
-    recipe: Recipe,
+    spec: SpawnSpec,
     /// A spare entry, then argv and its null.
     argv: Vec<AtomicPtr<c_char>>,
     env: Vec<*const c_char>,
@@ -93,8 +93,8 @@ pub struct Child {
     shared: NonNull<Shared>,
 }
 
-/// The notification descriptor of the recipe's filter, or why the filter was not loaded.
-pub type Notifier = Option<io::Result<OwnedFd>>;
+/// The notification descriptor of the spec's filter, or why the filter was not loaded.
+pub type SeccompFd = Option<io::Result<OwnedFd>>;
 
 /// Holds low descriptor numbers to pass descriptors through: a child copies the table up to
 /// the highest one that it needs.
@@ -116,9 +116,9 @@ impl Spawner {
     /// `fds` become the child's 0, 1, 2…, with /dev/null for `None`.
     pub fn spawn(
         &mut self,
-        recipe: Recipe,
+        spec: SpawnSpec,
         fds: &[Option<BorrowedFd<'_>>],
-    ) -> io::Result<(Child, Notifier)> {
+    ) -> io::Result<(Child, SeccompFd)> {
         let mut used = 0;
         let mut sources = Vec::with_capacity(fds.len());
         for fd in fds {
@@ -134,7 +134,7 @@ impl Spawner {
             }
             sources.push(source);
         }
-        let child = clone(Shared::new(recipe, sources));
+        let child = clone(Shared::new(spec, sources));
         for slot in &mut self.slots[..used] {
             dup3(&self.null, slot, OFlag::O_CLOEXEC).expect("both descriptors are open");
         }
@@ -143,8 +143,8 @@ impl Spawner {
 }
 
 impl Shared {
-    fn new(recipe: Recipe, sources: Vec<RawFd>) -> Box<Shared> {
-        let pid_entries: Vec<(Box<[AtomicU8]>, usize)> = recipe
+    fn new(spec: SpawnSpec, sources: Vec<RawFd>) -> Box<Shared> {
+        let pid_entries: Vec<(Box<[AtomicU8]>, usize)> = spec
             .pid_variables
             .iter()
             .map(|name| {
@@ -154,16 +154,16 @@ impl Shared {
             .collect();
         let argv = [ptr::null()]
             .into_iter()
-            .chain(recipe.argv.iter().map(|word| word.as_ptr()))
+            .chain(spec.argv.iter().map(|word| word.as_ptr()))
             .chain([ptr::null()])
             .map(|word: *const c_char| AtomicPtr::new(word.cast_mut()))
             .collect();
-        let env = (recipe.env.iter().map(|entry| entry.as_ptr()))
+        let env = (spec.env.iter().map(|entry| entry.as_ptr()))
             .chain(pid_entries.iter().map(|(entry, _)| entry.as_ptr().cast()))
             .chain([ptr::null()])
             .collect();
         Box::new(Shared {
-            recipe,
+            spec,
             argv,
             env,
             pid_entries,
@@ -178,7 +178,7 @@ impl Shared {
     }
 }
 
-fn clone(mut shared: Box<Shared>) -> io::Result<(Child, Notifier)> {
+fn clone(mut shared: Box<Shared>) -> io::Result<(Child, SeccompFd)> {
     let stack_top = shared.stack.as_mut_ptr_range().end.cast::<c_void>();
     let mut child = Child {
         pid: Pid::from_raw(0),
@@ -224,7 +224,7 @@ fn clone(mut shared: Box<Shared>) -> io::Result<(Child, Notifier)> {
         };
     }
     let notifier = shared
-        .recipe
+        .spec
         .filter
         .as_ref()
         .map(|_| match shared.notifier.load(Acquire) {
@@ -276,7 +276,7 @@ extern "C" fn child_main(shared: *mut c_void) -> c_int {
     // SAFETY: this is the child, with all signals blocked.
     let (step, errno) = match unsafe { prepare(shared) } {
         // SAFETY: as above; the path is a C string.
-        Ok(()) => match unsafe { syscall!(Sysno::chdir, shared.recipe.dir.as_ptr()) } {
+        Ok(()) => match unsafe { syscall!(Sysno::chdir, shared.spec.dir.as_ptr()) } {
             // SAFETY: as above.
             Ok(_) => (Step::Execute, unsafe { execute(shared) }),
             Err(errno) => (Step::EnterDir, errno),
@@ -291,7 +291,7 @@ extern "C" fn child_main(shared: *mut c_void) -> c_int {
 /// # Safety
 /// Only for the child.
 unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
-    let recipe = &shared.recipe;
+    let spec = &shared.spec;
     let count = shared.sources.len();
     let above = shared
         .sources
@@ -304,11 +304,11 @@ unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
             Sysno::prlimit64,
             0,
             libc::RLIMIT_LOCKS,
-            recipe.locks_limit.as_ptr(),
+            spec.locks_limit.as_ptr(),
             0
         )?;
         syscall!(Sysno::setsid)?;
-        if let Some(filter) = &recipe.filter {
+        if let Some(filter) = &spec.filter {
             let loaded = filter.load().unwrap_or_else(|errno| -errno.into_raw());
             shared.notifier.store(loaded, Release);
         }
@@ -333,12 +333,12 @@ unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
             Sysno::prlimit64,
             0,
             libc::RLIMIT_NOFILE,
-            recipe.files_limit.as_ptr(),
+            spec.files_limit.as_ptr(),
             0
         )?;
 
         // After the filter: root needs no `no_new_privs` for it, so setuid helpers still work.
-        if let Some(credentials) = &recipe.credentials {
+        if let Some(credentials) = &spec.credentials {
             credentials.assume(true)?;
         }
 
@@ -373,7 +373,7 @@ unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
 unsafe fn execute(shared: &Shared) -> Errno {
     let (argv, env) = (shared.argv.as_ptr(), shared.env.as_ptr());
     let mut cause = Errno::ENOENT;
-    for program in &shared.recipe.programs {
+    for program in &shared.spec.programs {
         // SAFETY: both arrays end in a null, and `argv` has a spare entry and at least one
         // more. Only the child uses them.
         unsafe {

@@ -19,7 +19,7 @@ use clap::Args;
 use super::{Error, Result, output, target};
 use crate::config::{self, Address, Config};
 use crate::state::text;
-use port::Port;
+use port::DetectedPort;
 use project::Server;
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
@@ -84,9 +84,9 @@ fn as_flags(listen: &str, command: Vec<String>, dir: &Path) -> Result<Config> {
     Ok(config::from_flags(&flags, dir)?)
 }
 
-fn free_port(port: &Port, usual: u16) -> u16 {
+fn free_port(port: &DetectedPort, usual: u16) -> u16 {
     let wanted = match *port {
-        Port::Fixed { number, .. } if number >= FIRST_UNPRIVILEGED_PORT => number,
+        DetectedPort::Fixed { number, .. } if number >= FIRST_UNPRIVILEGED_PORT => number,
         _ => usual,
     };
     (wanted..=u16::MAX)

@@ -32,7 +32,7 @@ const HABITS: &[(&[&str], u16)] = &[
 ];
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Port {
+pub enum DetectedPort {
     /// The app takes it from `PORT`.
     Variable,
     Fixed {
@@ -42,27 +42,27 @@ pub enum Port {
     Unknown,
 }
 
-fn fixed(number: u16, source: impl Into<String>) -> Port {
+fn fixed(number: u16, source: impl Into<String>) -> DetectedPort {
     let source = source.into();
-    Port::Fixed { number, source }
+    DetectedPort::Fixed { number, source }
 }
 
-pub fn of(command: &str, dir: &Path) -> Port {
+pub fn of(command: &str, dir: &Path) -> DetectedPort {
     match of_command(command, dir, 0) {
-        Some(port @ Port::Fixed { .. }) => port,
-        other => in_dotenv(dir).or(other).unwrap_or(Port::Unknown),
+        Some(port @ DetectedPort::Fixed { .. }) => port,
+        other => in_dotenv(dir).or(other).unwrap_or(DetectedPort::Unknown),
     }
 }
 
-fn in_dotenv(dir: &Path) -> Option<Port> {
+fn in_dotenv(dir: &Path) -> Option<DetectedPort> {
     let variables = config::read_env_file(&dir.join(".env"), None).ok()?;
     let (_, value) = variables.iter().find(|(name, _)| name == "PORT")?;
     Some(fixed(number(value)?, "set in .env"))
 }
 
-fn of_command(command: &str, dir: &Path, depth: usize) -> Option<Port> {
+fn of_command(command: &str, dir: &Path, depth: usize) -> Option<DetectedPort> {
     if command.contains("$PORT") || command.contains("${PORT") {
-        return Some(Port::Variable);
+        return Some(DetectedPort::Variable);
     }
     let words = shlex::split(command)?;
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
@@ -90,7 +90,7 @@ fn in_arguments(words: &[&str]) -> Option<u16> {
 }
 
 /// Looks into the script of package.json that the command runs.
-fn in_script(words: &[&str], dir: &Path, depth: usize) -> Option<Port> {
+fn in_script(words: &[&str], dir: &Path, depth: usize) -> Option<DetectedPort> {
     let managers = ["npm", "yarn", "pnpm", "bun"];
     let manager = words.iter().rposition(|word| managers.contains(word))?;
     let name = words[manager + 1..].iter().find(|&&word| word != "run")?;
@@ -101,7 +101,7 @@ fn in_script(words: &[&str], dir: &Path, depth: usize) -> Option<Port> {
 }
 
 /// Servers whose port is in a file of their own.
-fn in_settings(words: &[&str], programs: &[&str], dir: &Path) -> Option<Port> {
+fn in_settings(words: &[&str], programs: &[&str], dir: &Path) -> Option<DetectedPort> {
     let after = |flag| words.iter().skip_while(move |&&word| word != flag).nth(1);
     let in_files = |files: &[&str]| {
         let texts = files.iter().map(|file| dir.join(file));
@@ -113,13 +113,13 @@ fn in_settings(words: &[&str], programs: &[&str], dir: &Path) -> Option<Port> {
     } else if programs.contains(&"vite") && !programs.contains(&"preview") {
         in_files(&["vite.config.js", "vite.config.ts", "vite.config.mjs"])
     } else if programs.contains(&"gunicorn") {
-        in_files(&[after("-c").unwrap_or(&"gunicorn.conf.py")]).or(Some(Port::Variable))
+        in_files(&[after("-c").unwrap_or(&"gunicorn.conf.py")]).or(Some(DetectedPort::Variable))
     } else {
         source::is_spring_boot(&dir.join(after("-jar")?)).then(|| of_spring_boot(dir))
     }
 }
 
-fn of_spring_boot(dir: &Path) -> Port {
+fn of_spring_boot(dir: &Path) -> DetectedPort {
     let folders = ["config/", "", "src/main/resources/"].into_iter();
     let mut files = folders.flat_map(|folder| {
         ["properties", "yml", "yaml"].map(|kind| format!("{folder}application.{kind}"))
@@ -129,7 +129,7 @@ fn of_spring_boot(dir: &Path) -> Port {
         let value = server_port(&text)?;
         Some(match number(value.trim_matches(['"', '\''])) {
             Some(number) => fixed(number, format!("set in {file}")),
-            None if value.contains("${PORT") => Port::Variable,
+            None if value.contains("${PORT") => DetectedPort::Variable,
             None => fixed(first_port(value)?, format!("set in {file}")),
         })
     });
@@ -149,7 +149,7 @@ fn server_port(text: &str) -> Option<&str> {
     })
 }
 
-fn by_habit(programs: &[&str]) -> Option<Port> {
+fn by_habit(programs: &[&str]) -> Option<DetectedPort> {
     let (words, number) = (HABITS.iter())
         .find(|(words, _)| programs.windows(words.len()).any(|found| found == *words))?;
     Some(fixed(
@@ -179,7 +179,7 @@ fn sources(words: &[&str], dir: &Path) -> Vec<(PathBuf, String)> {
 }
 
 /// A port on a line that listens; else a use of `PORT`; else a variable with a telling name.
-fn in_sources(texts: &[(PathBuf, String)], dir: &Path) -> Option<Port> {
+fn in_sources(texts: &[(PathBuf, String)], dir: &Path) -> Option<DetectedPort> {
     let is_comment = |line: &str| ["#", "//", "/*", "* "].iter().any(|c| line.starts_with(c));
     let lines = || {
         let lines = texts
@@ -196,7 +196,7 @@ fn in_sources(texts: &[(PathBuf, String)], dir: &Path) -> Option<Port> {
             let mut words = line.split(|c: char| !c.is_alphanumeric() && c != '_');
             words.find(|word| names.iter().any(|name| word.eq_ignore_ascii_case(name)))?;
             if reads_variable(line) {
-                return Some(Port::Variable);
+                return Some(DetectedPort::Variable);
             }
             let file = path.strip_prefix(dir).unwrap_or(path).components();
             let file: PathBuf = file.collect();
@@ -208,7 +208,7 @@ fn in_sources(texts: &[(PathBuf, String)], dir: &Path) -> Option<Port> {
     };
     let variable = || lines().any(|(_, line)| reads_variable(line));
     beside(&["listen", "ListenAndServe", "bind", "SocketAddr"])
-        .or_else(|| variable().then_some(Port::Variable))
+        .or_else(|| variable().then_some(DetectedPort::Variable))
         .or_else(|| beside(&["port", "addr", "address", "run"]))
 }
 

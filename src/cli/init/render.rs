@@ -2,11 +2,11 @@
 //! comment's line.
 
 use super::graceful;
-use super::port::Port;
+use super::port::DetectedPort;
 use super::project::Server;
-use crate::config::{Address, App};
+use crate::config::{Address, AppConfig};
 
-pub fn file(app: &App, listen: &str, server: &Server, port: &Port) -> String {
+pub fn file(app: &AppConfig, listen: &str, server: &Server, port: &DetectedPort) -> String {
     let is_bare = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
     let name = if app.name.bytes().all(is_bare) {
         app.name.to_string()
@@ -51,16 +51,16 @@ pub fn file(app: &App, listen: &str, server: &Server, port: &Port) -> String {
     lines.join("\n") + "\n"
 }
 
-fn app_port(port: &Port) -> Vec<String> {
+fn app_port(port: &DetectedPort) -> Vec<String> {
     match port {
-        Port::Variable => Vec::new(),
-        Port::Fixed { number, source } => vec![
+        DetectedPort::Variable => Vec::new(),
+        DetectedPort::Fixed { number, source } => vec![
             comment(&format!(
                 "The port that the app binds ({source}). It gets zso's socket in its place."
             )),
             format!("appPort = {number}"),
         ],
-        Port::Unknown => vec![comment(
+        DetectedPort::Unknown => vec![comment(
             "If the app ignores $PORT and binds another port, set appPort to that one.",
         )],
     }

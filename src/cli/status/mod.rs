@@ -11,9 +11,9 @@ use anyhow::Context;
 use clap::Args;
 
 use super::{Result, client, output, target};
-use crate::config::App;
+use crate::config::AppConfig;
 use crate::protocol::{AppDetails, AppSnapshot, AppState, BreakerState, Snapshot};
-use crate::state::Folder;
+use crate::state::StateFolder;
 pub use table::listening;
 
 #[derive(Debug, Args)]
@@ -67,7 +67,7 @@ fn print(snapshot: &Snapshot, arguments: &StatusArgs) -> Result {
     }
 }
 
-fn offline(folder: Option<&Folder>, names: &[String]) -> Result<Snapshot> {
+fn offline(folder: Option<&StateFolder>, names: &[String]) -> Result<Snapshot> {
     let mut snapshot = Snapshot {
         pid: None,
         config: None,
@@ -79,7 +79,8 @@ fn offline(folder: Option<&Folder>, names: &[String]) -> Result<Snapshot> {
         && let Some(config) = target::load(folder)?
     {
         target::check_names(names, &target::app_names(&config), folder.source())?;
-        let wanted = |app: &&App| names.is_empty() || names.iter().any(|name| **name == *app.name);
+        let wanted =
+            |app: &&AppConfig| names.is_empty() || names.iter().any(|name| **name == *app.name);
         let apps = config.apps.iter().filter(wanted);
         snapshot.apps = apps
             .map(|app| offline_app(app, !names.is_empty()))
@@ -89,7 +90,7 @@ fn offline(folder: Option<&Folder>, names: &[String]) -> Result<Snapshot> {
     Ok(snapshot)
 }
 
-fn offline_app(app: &App, details: bool) -> AppSnapshot {
+fn offline_app(app: &AppConfig, details: bool) -> AppSnapshot {
     AppSnapshot {
         name: app.name.to_string(),
         state: AppState::Offline,

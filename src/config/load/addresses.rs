@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use crate::config::error::Diagnostic;
-use crate::config::model::{Address, Name};
+use crate::config::model::{Address, AppName};
 
 /// Something that a listening socket occupies.
 #[derive(PartialEq, Eq, Hash)]
@@ -21,18 +21,18 @@ enum Binding {
 pub struct AddressTable {
     /// With the index in `owners`.
     bindings: HashMap<Binding, usize>,
-    owners: Vec<(Name, Address)>,
+    owners: Vec<(AppName, Address)>,
 }
 
 impl AddressTable {
     /// The app, and its address, that `address` conflicts with.
-    pub fn conflict(&self, address: &Address) -> Option<&(Name, Address)> {
+    pub fn conflict(&self, address: &Address) -> Option<&(AppName, Address)> {
         let (must_be_free, _) = bindings(address);
         let &owner = must_be_free.iter().find_map(|one| self.bindings.get(one))?;
         Some(&self.owners[owner])
     }
 
-    pub fn add(&mut self, app: &Name, address: &Address) -> Result<(), Diagnostic> {
+    pub fn add(&mut self, app: &AppName, address: &Address) -> Result<(), Diagnostic> {
         if let Some((other_app, other)) = self.conflict(address) {
             return Err(clash(app, address, other_app, other));
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::addresses::AddressTable;
 use crate::config::error::Diagnostic;
 use crate::config::file::MEGABYTE;
-use crate::config::model::{Address, App, Fallback, Home, Name, Settings};
+use crate::config::model::{Address, AppConfig, AppName, ExecContext, Fallback, Settings};
 use crate::config::schema::keys::{AppBuilder, AppKey, KEYS, KeyDefault};
 use crate::config::schema::requirements;
 
@@ -19,8 +19,8 @@ const MAX_ENV_OF_ALL_APPS: usize = 128 * MEGABYTE;
 /// The apps read so far.
 #[derive(Default)]
 pub struct AppList {
-    apps: Vec<App>,
-    homes: HashSet<Arc<Home>>,
+    apps: Vec<AppConfig>,
+    homes: HashSet<Arc<ExecContext>>,
     settings: HashSet<Arc<Settings>>,
     pub addresses: AddressTable,
     env_bytes: usize,
@@ -32,7 +32,7 @@ impl AppList {
     /// `own` is the keys that the app set itself, with their offsets.
     pub fn add(
         &mut self,
-        name: Name,
+        name: AppName,
         builder: AppBuilder,
         own: &[(&AppKey, usize)],
         base: &Path,
@@ -66,7 +66,7 @@ impl AppList {
                 .map_err(|error| error.at(offset))?;
             Ok(listen)
         });
-        let mut app = App {
+        let mut app = AppConfig {
             listen: listen.collect::<Result<_, Diagnostic>>()?,
             command: builder.command.expect("command is a required key"),
             home: Arc::new(home),
@@ -108,7 +108,7 @@ impl AppList {
         Ok(())
     }
 
-    fn count_env(&mut self, home: &Home) -> Result<(), Diagnostic> {
+    fn count_env(&mut self, home: &ExecContext) -> Result<(), Diagnostic> {
         let sizes = home
             .env
             .iter()
@@ -132,7 +132,7 @@ impl AppList {
         Some((name, offset.into_iter().fold(error, Diagnostic::at)))
     }
 
-    pub fn into_apps(mut self) -> Vec<App> {
+    pub fn into_apps(mut self) -> Vec<AppConfig> {
         self.apps.shrink_to_fit();
         self.apps
     }

@@ -13,7 +13,7 @@ use super::app_list::AppList;
 use super::include::{ConfigFile, FileSet};
 use super::pattern::{self, Pattern};
 use crate::config::error::{Diagnostic, Error, quoted};
-use crate::config::model::{Address, Admin, Config, Name};
+use crate::config::model::{Address, AdminSettings, AppName, Config};
 use crate::config::parse::name;
 use crate::config::parse::value::{self, TableEntry};
 use crate::config::schema::keys::{AppBuilder, AppKey, KEYS, KeyDefault};
@@ -50,7 +50,7 @@ pub fn check_text(text: String) -> Result<(), Diagnostic> {
 }
 
 /// The admin ports must not conflict with those of the apps, or with each other.
-fn check_admin(admin: AdminTable, apps: &AddressTable) -> Result<Admin, Diagnostic> {
+fn check_admin(admin: AdminTable, apps: &AddressTable) -> Result<AdminSettings, Diagnostic> {
     let mut own = AddressTable::default();
     for (key, port) in [("listen", admin.listen), ("agent", admin.agent)] {
         let Some((address, offset)) = port else {
@@ -67,7 +67,7 @@ fn check_admin(admin: AdminTable, apps: &AddressTable) -> Result<Admin, Diagnost
             .hint("give each a port of its own")
             .at(offset));
     }
-    Ok(Admin {
+    Ok(AdminSettings {
         listen: admin.listen.map(|(address, _)| address),
         agent: admin.agent.map(|(address, _)| address),
         offline_delay: admin.offline_delay,
@@ -79,7 +79,7 @@ struct Loader {
     files: FileSet,
     app_list: AppList,
     /// The file and offset of each app's table.
-    origins: HashMap<Name, (Rc<ConfigFile>, usize)>,
+    origins: HashMap<AppName, (Rc<ConfigFile>, usize)>,
     global: GlobalTables,
 }
 
@@ -155,7 +155,7 @@ impl Loader {
             return Err(Diagnostic::new(cause).hint("give one of them another name"));
         }
         let own = read_keys(table, &header(table.key), &mut builder)?;
-        let name = Name::from(table.key);
+        let name = AppName::from(table.key);
         self.app_list
             .add(name.clone(), builder, &own, &source.base)?;
         self.origins.insert(name, (source.clone(), table.offset));

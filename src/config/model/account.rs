@@ -17,7 +17,7 @@ pub struct SocketOwner {
 
 impl SocketOwner {
     /// The owner and the group that the socket is to have, each `None` for zso's own.
-    pub fn resolve(&self, app: Option<&Identity>) -> Result<(Option<Uid>, Option<Gid>), String> {
+    pub fn resolve(&self, app: Option<&UserAccount>) -> Result<(Option<Uid>, Option<Gid>), String> {
         let user = self.user.as_deref().map(find_user).transpose()?;
         let (uid, gid) = user
             .map(|user| (user.uid, user.gid))
@@ -46,7 +46,7 @@ impl fmt::Display for SocketOwner {
 
 /// The user and groups that an app runs as, if they differ from zso's.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Identity {
+pub struct UserAccount {
     pub uid: Uid,
     pub gid: Gid,
     pub groups: Vec<Gid>,
@@ -55,7 +55,7 @@ pub struct Identity {
     pub shell: PathBuf,
 }
 
-impl Identity {
+impl UserAccount {
     /// Its `PATH`, unless the app sets one.
     pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -66,7 +66,7 @@ impl Identity {
             (["LANG", "LC_", "TZ"].iter()).any(|start| name.starts_with(start.as_bytes()))
         };
         let own: [(_, OsString); 5] = [
-            ("PATH", Identity::PATH.into()),
+            ("PATH", UserAccount::PATH.into()),
             ("HOME", self.home.clone().into()),
             ("SHELL", self.shell.clone().into()),
             ("USER", self.name.clone().into()),
@@ -79,7 +79,7 @@ impl Identity {
     pub(super) fn look_up(
         user: Option<&str>,
         group: Option<&str>,
-    ) -> Result<Option<Identity>, String> {
+    ) -> Result<Option<UserAccount>, String> {
         if user.is_none() && group.is_none() {
             return Ok(None);
         }
@@ -96,7 +96,7 @@ impl Identity {
             .and_then(|name| getgrouplist(&name, gid).ok());
         let groups = groups
             .ok_or_else(|| format!("cannot list the groups of user {}", quoted(&user.name)))?;
-        Ok(Some(Identity {
+        Ok(Some(UserAccount {
             uid: user.uid,
             gid,
             groups,

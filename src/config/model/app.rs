@@ -7,19 +7,19 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Address, Command, Home, Listen, Name, Settings};
+use super::{Address, AppName, CommandLine, ExecContext, Listen, Settings};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct App {
-    pub name: Name,
-    pub command: Command,
+pub struct AppConfig {
+    pub name: AppName,
+    pub command: CommandLine,
     /// Never empty. The order is that of the descriptors.
     pub listen: SmallVec<[Listen; 1]>,
-    pub home: Arc<Home>,
+    pub home: Arc<ExecContext>,
     pub settings: Arc<Settings>,
 }
 
-impl App {
+impl AppConfig {
     pub fn has_address(&self, kind: fn(&Address) -> bool) -> bool {
         self.listen.iter().any(|listen| kind(&listen.address))
     }

@@ -14,19 +14,19 @@ const SHELL: &str = "/bin/sh";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Command {
+pub enum CommandLine {
     /// The exact argv, never empty, with a NUL between its words.
     Argv(Box<str>),
     /// What one would type in a shell.
     Line(Box<str>),
 }
 
-impl Command {
+impl CommandLine {
     /// What to execute. Never empty.
     pub fn argv(&self) -> Vec<String> {
         let line = match self {
-            Command::Argv(argv) => return argv.split('\0').map(str::to_owned).collect(),
-            Command::Line(line) => line,
+            CommandLine::Argv(argv) => return argv.split('\0').map(str::to_owned).collect(),
+            CommandLine::Line(line) => line,
         };
         let script = match shell::classify(line) {
             LineType::Plain(words) => return words,
@@ -40,12 +40,12 @@ impl Command {
 
     /// Whether zso runs it through a shell.
     pub fn uses_shell(&self) -> bool {
-        matches!(self, Command::Line(line) if !matches!(shell::classify(line), LineType::Plain(_)))
+        matches!(self, CommandLine::Line(line) if !matches!(shell::classify(line), LineType::Plain(_)))
     }
 
     /// The program that will be looked up, as far as that is known without running a shell.
     pub fn program(&self) -> String {
-        if let Command::Line(line) = self
+        if let CommandLine::Line(line) = self
             && let LineType::Simple {
                 program: Some(program),
                 ..
@@ -58,11 +58,11 @@ impl Command {
 }
 
 /// As one would type it in a shell.
-impl fmt::Display for Command {
+impl fmt::Display for CommandLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Command::Line(line) => f.write_str(line),
-            Command::Argv(argv) => {
+            CommandLine::Line(line) => f.write_str(line),
+            CommandLine::Argv(argv) => {
                 let quoted = |word| shlex::try_quote(word).unwrap_or(Cow::Borrowed(word));
                 let words: Vec<_> = argv.split('\0').map(quoted).collect();
                 f.write_str(&words.join(" "))

@@ -4,20 +4,20 @@ use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
-use super::App;
+use super::AppConfig;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Config {
     /// In the order of the file.
-    pub apps: Vec<App>,
-    pub admin: Admin,
+    pub apps: Vec<AppConfig>,
+    pub admin: AdminSettings,
     pub limits: Limits,
     pub self_preservation: SelfPreservation,
 }
 
 /// The ports on which zso answers monitors and load balancers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Admin {
+pub struct AdminSettings {
     pub listen: Option<SocketAddr>,
     pub agent: Option<SocketAddr>,
     pub offline_delay: Option<Duration>,

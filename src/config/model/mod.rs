@@ -8,12 +8,12 @@ mod global;
 mod settings;
 pub mod shell;
 
-pub use account::{Identity, SocketOwner};
+pub use account::{SocketOwner, UserAccount};
 pub use address::{Address, Listen};
-pub use app::App;
-pub use command::{Command, program_paths};
-pub use global::{Admin, Config, Limits, SelfPreservation};
+pub use app::AppConfig;
+pub use command::{CommandLine, program_paths};
+pub use global::{AdminSettings, Config, Limits, SelfPreservation};
 pub use settings::{
-    BreakerRules, Check, DrainQuiet, Fallback, Handoff, Health, Home, Hook, Name, Priority, Ready,
-    Settings,
+    AppName, BreakerSettings, Check, DrainQuiet, ExecContext, Fallback, Handoff, Health, Hook,
+    Priority, Ready, Settings,
 };

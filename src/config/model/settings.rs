@@ -11,15 +11,15 @@ use http::StatusCode;
 use ipnet::IpNet;
 use nix::sys::signal::Signal;
 
-use super::{Address, Command, Identity, SocketOwner};
+use super::{Address, CommandLine, SocketOwner, UserAccount};
 
 /// An app's name. Most are short enough to need no allocation.
-pub type Name = EcoString;
+pub type AppName = EcoString;
 
 /// An app's working directory and environment. Most apps differ in these, so they are kept out
 /// of `Settings`, which many apps can then share.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct Home {
+pub struct ExecContext {
     pub dir: PathBuf,
     pub env: Vec<(String, String)>,
     pub env_file: Option<PathBuf>,
@@ -44,7 +44,7 @@ pub struct Settings {
     pub keep_awake: bool,
     pub idle_timeout: Option<Duration>,
     pub quiet_timeout: Option<Duration>,
-    pub busy: Option<Command>,
+    pub busy: Option<CommandLine>,
     pub freeze_after: Option<Duration>,
     pub max_requests: Option<NonZeroU64>,
     pub max_memory: Option<NonZeroU64>,
@@ -56,18 +56,18 @@ pub struct Settings {
     pub graceful: bool,
     pub stop_signal: Signal,
     pub stop_timeout: Option<Duration>,
-    pub stop_command: Option<Command>,
+    pub stop_command: Option<CommandLine>,
     pub overlap: bool,
     pub start_delay: Option<Duration>,
     pub warm_up: Option<Duration>,
     pub priority: Priority,
     pub exclusive: Option<Arc<str>>,
     pub log_size: Option<NonZeroU64>,
-    pub breaker: BreakerRules,
+    pub breaker: BreakerSettings,
     pub fallback: Fallback,
     pub health: Option<Health>,
     /// At most one command for each hook.
-    pub hooks: Vec<(Hook, Command)>,
+    pub hooks: Vec<(Hook, CommandLine)>,
 }
 
 const fn seconds(seconds: u64) -> Option<Duration> {
@@ -110,7 +110,7 @@ impl Default for Settings {
             priority: Priority::Normal,
             exclusive: None,
             log_size: NonZeroU64::new(10_000_000),
-            breaker: BreakerRules::default(),
+            breaker: BreakerSettings::default(),
             fallback: Fallback::default(),
             health: None,
             hooks: Vec::new(),
@@ -119,7 +119,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub fn hook(&self, hook: Hook) -> Option<&Command> {
+    pub fn hook(&self, hook: Hook) -> Option<&CommandLine> {
         self.hooks
             .iter()
             .find(|(known, _)| *known == hook)
@@ -135,6 +135,12 @@ impl Settings {
         }
     }
 
+    /// The interval of `WATCHDOG=1`, if that is the app's health check.
+    pub fn watchdog(&self) -> Option<Duration> {
+        let health = self.health.as_ref()?;
+        health.check.is_none().then_some(health.interval)
+    }
+
     pub fn allows(&self, client: IpAddr) -> bool {
         self.allow_from
             .as_ref()
@@ -143,7 +149,7 @@ impl Settings {
 
     /// Whether an instance starts on a lane that no client reaches, because it would accept
     /// before it can serve.
-    pub fn holds_clients_back(&self) -> bool {
+    pub fn delays_clients_until_ready(&self) -> bool {
         self.ready.is_some() && !self.handoff.zso_accepts()
     }
 
@@ -153,10 +159,10 @@ impl Settings {
     }
 }
 
-impl Identity {
+impl UserAccount {
     /// `None` for an app that runs as zso's own user.
-    pub fn of(settings: &Settings) -> Result<Option<Identity>, String> {
-        Identity::look_up(settings.user.as_deref(), settings.group.as_deref())
+    pub fn of(settings: &Settings) -> Result<Option<UserAccount>, String> {
+        UserAccount::look_up(settings.user.as_deref(), settings.group.as_deref())
     }
 }
 
@@ -205,7 +211,7 @@ pub enum Ready {
 pub enum Check {
     /// A request for this path, which is safe to put in a request line.
     Http(String),
-    Command(Command),
+    Command(CommandLine),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -246,7 +252,7 @@ pub enum Priority {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct BreakerRules {
+pub struct BreakerSettings {
     pub failures: NonZeroU32,
     pub error_percent: Option<NonZeroU32>,
     pub volume: u32,
@@ -254,9 +260,9 @@ pub struct BreakerRules {
     pub cooldown: Duration,
 }
 
-impl Default for BreakerRules {
+impl Default for BreakerSettings {
     fn default() -> Self {
-        BreakerRules {
+        BreakerSettings {
             failures: const { NonZeroU32::new(3).unwrap() },
             error_percent: NonZeroU32::new(50),
             volume: 20,
@@ -284,7 +290,7 @@ pub enum Fallback {
         location: String,
     },
     /// Another app, which exists and has a TCP or Unix address.
-    App(Name),
+    App(AppName),
 }
 
 impl Fallback {

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use crate::config::error::{Diagnostic, Error};
 use crate::config::file::{self, MEGABYTE};
-use crate::config::model::Identity;
+use crate::config::model::UserAccount;
 use crate::config::model::shell::leading_name;
 
 /// For the file, and for its values once `${NAME}` is expanded.
@@ -24,7 +24,7 @@ const KEEP_HINT: &str = "put the value in 'single quotes' to keep it as it is";
 /// and not root's.
 pub fn read_env_file(
     path: &Path,
-    identity: Option<&Identity>,
+    identity: Option<&UserAccount>,
 ) -> Result<Vec<(String, String)>, Error> {
     let text = file::read_text(path, MAX_SIZE)?;
     let inherited: BTreeMap<_, _> = match identity {

@@ -13,7 +13,7 @@ use toml::de::DeValue;
 use super::units;
 use crate::config::error::{Diagnostic, quoted};
 use crate::config::model::shell::{self, LineType};
-use crate::config::model::{Command, SocketOwner};
+use crate::config::model::{CommandLine, SocketOwner};
 use crate::config::spelling;
 
 pub type Value<'a> = Spanned<DeValue<'a>>;
@@ -246,13 +246,15 @@ pub fn variables(value: &Value) -> Result<Vec<(String, String)>, Diagnostic> {
     entries(value)?.into_iter().map(variable).collect()
 }
 
-pub fn command(value: &Value) -> Result<Command, Diagnostic> {
+pub fn command(value: &Value) -> Result<CommandLine, Diagnostic> {
     let empty = || Diagnostic::new("the command is empty");
     match value.get_ref() {
         DeValue::Array(items) => {
             let argv: Vec<_> = items.iter().map(text).collect::<Result<_, _>>()?;
             match argv.first() {
-                Some(program) if !program.is_empty() => Ok(Command::Argv(argv.join("\0").into())),
+                Some(program) if !program.is_empty() => {
+                    Ok(CommandLine::Argv(argv.join("\0").into()))
+                }
                 _ => Err(empty()),
             }
         }
@@ -266,7 +268,7 @@ pub fn command(value: &Value) -> Result<Command, Diagnostic> {
                 LineType::Unclosed(opener) => {
                     Err(Diagnostic::new(format!("a {opener} is never closed")))
                 }
-                _ => Ok(Command::Line(line.into())),
+                _ => Ok(CommandLine::Line(line.into())),
             }
         }
         _ => Err(mismatch(value, "text or a list")),
@@ -274,7 +276,7 @@ pub fn command(value: &Value) -> Result<Command, Diagnostic> {
 }
 
 /// An empty text, or `false` without quotes, undoes what `[defaults]` has set.
-pub fn optional_command(value: &Value) -> Result<Option<Command>, Diagnostic> {
+pub fn optional_command(value: &Value) -> Result<Option<CommandLine>, Diagnostic> {
     match value.get_ref() {
         DeValue::Boolean(false) => Ok(None),
         DeValue::String(text) if text.is_empty() => Ok(None),

@@ -11,7 +11,9 @@ use super::field::{ValueType, infos, read_table};
 use super::requirements::{self, Requirement};
 use super::tables;
 use crate::config::error::Diagnostic;
-use crate::config::model::{App, Command, DrainQuiet, Handoff, Home, Listen, Priority, Settings};
+use crate::config::model::{
+    AppConfig, CommandLine, DrainQuiet, ExecContext, Handoff, Listen, Priority, Settings,
+};
 use crate::config::parse::value::{self, Value};
 use crate::config::parse::{listen, name, units};
 
@@ -26,7 +28,7 @@ pub struct AppKey {
     /// Resets the key, for an app that does not meet its requirement.
     pub clear: fn(&mut Settings),
     /// `None` leaves the key out of the description.
-    show: fn(&App) -> Option<String>,
+    show: fn(&AppConfig) -> Option<String>,
 }
 
 /// What applies to an app that does not set a key.
@@ -43,10 +45,10 @@ pub enum KeyDefault {
 /// An app while its keys are read. Paths are still relative, because `dir` may come later.
 #[derive(Clone, Default)]
 pub struct AppBuilder {
-    pub command: Option<Command>,
+    pub command: Option<CommandLine>,
     /// With the offset of each in the file.
     pub listen: Vec<(Listen, usize)>,
-    pub home: Home,
+    pub home: ExecContext,
     pub settings: Settings,
 }
 
@@ -242,7 +244,7 @@ impl AppKey {
     }
 
     /// What `app` lacks for this key to have an effect.
-    pub fn unmet_requirement(&self, app: &App) -> Option<&'static str> {
+    pub fn unmet_requirement(&self, app: &AppConfig) -> Option<&'static str> {
         self.requires
             .as_ref()
             .filter(|need| !(need.is_met)(app))
@@ -250,7 +252,7 @@ impl AppKey {
     }
 }
 
-impl App {
+impl AppConfig {
     /// The settings in force, in the words of zso.toml. Of `env`, only the names.
     pub fn describe(&self) -> Vec<(String, String)> {
         KEYS.iter()

@@ -3,13 +3,13 @@
 
 use std::collections::HashMap;
 
-use crate::config::model::{Address, App, Check, Command, Fallback, Handoff, Ready};
+use crate::config::model::{Address, AppConfig, Check, CommandLine, Fallback, Handoff, Ready};
 use crate::config::spelling::nearest;
 
 #[derive(Clone, Copy)]
 pub struct Requirement {
     pub what: &'static str,
-    pub is_met: fn(&App) -> bool,
+    pub is_met: fn(&AppConfig) -> bool,
 }
 
 pub const PORT: Requirement = Requirement {
@@ -56,12 +56,12 @@ pub const OVERLAP: Requirement = Requirement {
 };
 pub const ARGV: Requirement = Requirement {
     what: "a command that is a list",
-    is_met: |app| matches!(app.command, Command::Argv(_)),
+    is_met: |app| matches!(app.command, CommandLine::Argv(_)),
 };
 
 /// What is wrong with the app as a whole, and the key to blame. These hold wherever the keys
 /// were set, because leaving one out would open a port or hand out a half-started server.
-pub fn conflict(app: &App) -> Option<(&'static str, &'static str)> {
+pub fn conflict(app: &AppConfig) -> Option<(&'static str, &'static str)> {
     let settings = &app.settings;
     let (handoff, upstream, ready) = (settings.handoff, &settings.upstream, &settings.ready);
     let has_udp = app.has_address(Address::is_udp);
@@ -118,8 +118,8 @@ pub fn conflict(app: &App) -> Option<(&'static str, &'static str)> {
 }
 
 /// The first app whose `fallback` leads nowhere or in a circle, and what is wrong with it.
-pub fn bad_fallback(apps: &[App]) -> Option<(usize, String)> {
-    let target = |app: &App| match &app.settings.fallback {
+pub fn bad_fallback(apps: &[AppConfig]) -> Option<(usize, String)> {
+    let target = |app: &AppConfig| match &app.settings.fallback {
         Fallback::App(name) => Some(name.clone()),
         Fallback::Text { .. } | Fallback::File { .. } | Fallback::Redirect { .. } => None,
     };

@@ -1,4 +1,5 @@
-//! The keys of an app whose values are tables: `ready`, `health`, `breaker`, `fallback` and `hooks`.
+//! The keys of an app whose values are tables: `ready`, `health`, `breaker`, `fallback` and
+//! `hooks`.
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use http::{HeaderValue, StatusCode, uri::PathAndQuery};
 
 use super::field::{Field, FieldInfo, ValueType, field, read_table};
 use crate::config::error::{Diagnostic, quoted};
-use crate::config::model::{BreakerRules, Check, Command, Fallback, Health, Hook, Ready};
+use crate::config::model::{BreakerSettings, Check, CommandLine, Fallback, Health, Hook, Ready};
 use crate::config::parse::units;
 use crate::config::parse::value::{self, Value};
 
@@ -118,7 +119,7 @@ pub fn health(value: &Value) -> Result<Option<Health>, Diagnostic> {
     }))
 }
 
-pub static BREAKER: &[Field<BreakerRules>] = &[
+pub static BREAKER: &[Field<BreakerSettings>] = &[
     field! { "failures", failures, ValueType::Count,
     "The failures in a row that open the breaker.", failures },
     field! { "errorPercent", error_percent, ValueType::Count,
@@ -211,7 +212,7 @@ macro_rules! hook {
     };
 }
 
-pub static HOOKS: &[Field<Vec<(Hook, Command)>>] = &[
+pub static HOOKS: &[Field<Vec<(Hook, CommandLine)>>] = &[
     hook! { Hook::Starting, "Runs before the app; its failure fails the start." },
     hook! { Hook::Ready, "Runs when an instance is ready." },
     hook! { Hook::Draining, "Runs, and is awaited, before an instance is drained." },
@@ -244,12 +245,12 @@ pub fn show_health(health: &Health) -> String {
     format!("{check}, interval = {interval}, lease = {lease}, timeout = {timeout}")
 }
 
-pub fn show_breaker(rules: &BreakerRules) -> String {
-    let BreakerRules {
+pub fn show_breaker(settings: &BreakerSettings) -> String {
+    let BreakerSettings {
         failures, volume, ..
-    } = rules;
-    let [window, cooldown] = [rules.window, rules.cooldown].map(units::exact_duration);
-    let percent = rules.error_percent.map_or(0, NonZeroU32::get);
+    } = settings;
+    let [window, cooldown] = [settings.window, settings.cooldown].map(units::exact_duration);
+    let percent = settings.error_percent.map_or(0, NonZeroU32::get);
     format!(
         "failures = {failures}, errorPercent = {percent}, volume = {volume}, window = {window}, cooldown = {cooldown}"
     )

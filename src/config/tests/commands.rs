@@ -1,10 +1,10 @@
 use std::process::{self, Stdio};
 
 use super::*;
-use crate::config::{Command, program_paths};
+use crate::config::{CommandLine, program_paths};
 
 fn argv(line: &str) -> Vec<String> {
-    Command::Line(line.into()).argv()
+    CommandLine::Line(line.into()).argv()
 }
 
 #[test]

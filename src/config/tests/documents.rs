@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::*;
 use crate::config::schema::keys::{KEYS, KeyDefault};
 
-fn shown(app: &App, key: &str) -> Option<String> {
+fn shown(app: &AppConfig, key: &str) -> Option<String> {
     app.describe()
         .into_iter()
         .find(|(name, _)| name == key)

@@ -1,5 +1,5 @@
 use super::*;
-use crate::config::{Command, Flags, from_flags};
+use crate::config::{CommandLine, Flags, from_flags};
 
 fn flags(command: &[&str]) -> Flags {
     Flags {
@@ -35,7 +35,7 @@ fn only_a_single_word_with_shell_syntax_is_a_line() {
     ] {
         let app = &from_flags(&flags(words), "/".as_ref()).unwrap().apps[0];
         assert_eq!(
-            matches!(app.command, Command::Line(_)),
+            matches!(app.command, CommandLine::Line(_)),
             is_line,
             "{words:?}"
         );

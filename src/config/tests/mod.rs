@@ -11,7 +11,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::{App, Config, Error, load};
+use super::{AppConfig, Config, Error, load};
 
 struct TestDir(tempfile::TempDir);
 
@@ -39,7 +39,7 @@ impl TestDir {
 /// Three lines, so that what follows starts on line 4.
 const WEB: &str = "[apps.web]\ncommand = 'server'\nlisten = [8080, 'unix:web.sock']\n";
 
-fn web(keys: &str) -> App {
+fn web(keys: &str) -> AppConfig {
     TestDir::new()
         .load(format!("{WEB}{keys}"))
         .unwrap()

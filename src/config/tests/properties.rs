@@ -12,7 +12,7 @@ use proptest::sample::select;
 use super::*;
 use crate::config::model::shell::{LineType, classify};
 use crate::config::parse::listen::address;
-use crate::config::{Address, Command, read_env_file};
+use crate::config::{Address, CommandLine, read_env_file};
 
 /// Text made of a grammar's own pieces, which gets further than random characters do.
 fn soup(pieces: &'static str, most: usize) -> impl Strategy<Value = String> {
@@ -86,12 +86,12 @@ proptest! {
     fn quoted_words_come_back_as_they_were(words in vec(prop_oneof![soup(SHELL, 6), "\\PC*"], 0..5)) {
         let quoted = words.iter().map(|word| format!(" '{}'", word.replace('\'', "'\\''")));
         let line = format!("server{}", String::from_iter(quoted));
-        prop_assert_eq!(&Command::Line(line.into()).argv()[1..], &words[..]);
+        prop_assert_eq!(&CommandLine::Line(line.into()).argv()[1..], &words[..]);
     }
 
     #[test]
     fn a_line_reaches_the_shell_as_typed_but_for_exec(line in soup(SHELL, 12)) {
-        let command = Command::Line(line.as_str().into());
+        let command = CommandLine::Line(line.as_str().into());
         if command.uses_shell() {
             prop_assert_eq!(command.argv()[2].replacen("exec ", "", 1), line);
         }

@@ -1,26 +1,28 @@
 //! One app: what is wanted of it, which lane its new clients reach, and its instances.
 //!
-//! This file takes in events and tells the state. After each look, `follow` moves the
-//! instances on, `handover` brings new clients and the right instance together, and `provide` sees to it that
-//! every client that waits has an instance that will take it, or gets the fallback.
+//! This file takes in events and tells the state. After each observation, `advance_instances` moves
+//! the instances on, `handover` brings new clients and the right instance together, and `provision`
+//! sees to it that every client that waits has an instance that will take it, or gets the fallback.
 
-mod follow;
+mod advance_instances;
 mod handover;
-mod provide;
+mod provision;
 
 use std::time::{Duration, Instant};
 
 use super::breaker::Breaker;
-use super::doom::{Doom, Manner};
-use super::fleet::{Presence, Verdict, Want};
-use super::instance::Instance;
-use super::stall::Leftovers;
-use super::{Action, Depth, Event, Failure, Haste, Steering, Turn, earliest};
+use super::fleet::{AppSummary, FleetCommand, StartRequest};
+use super::instance::InstancePolicy;
+use super::stall::AbandonedQueues;
+use super::stop_request::{StopMode, StopRequest};
+use super::{
+    Action, Event, Failure, ObserveDepth, PolicyContext, ShutdownMode, Steering, earliest, warm_up,
+};
 use crate::config::{Handoff, Settings};
-use crate::protocol::{AppState, BreakerState, Lane, Order, PerLane, Share, StopReason};
+use crate::protocol::{AppState, BreakerState, Command, Lane, PerLane, Share, StopReason};
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-enum Wish {
+enum DesiredState {
     #[default]
     Serve,
     /// As `Serve`, but `keepAwake` rests until the next start.
@@ -29,117 +31,121 @@ enum Wish {
     Refuse,
 }
 
-/// The fleet's answer to a [`Want`].
+/// The fleet's answer to a [`StartRequest`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Room {
+enum Admission {
     Granted,
     Denied,
 }
 
 /// What only an app that is awake, or about to be, has to keep.
 #[derive(Debug, Default)]
-struct Waking {
-    want: Option<Want>,
+struct AwakeState {
+    start_request: Option<StartRequest>,
     /// `keepAwake` starts no instance before this time.
     rest_until: Option<Instant>,
-    leftovers: Leftovers,
+    abandoned_queues: AbandonedQueues,
 }
 
 #[derive(Debug, Default)]
-struct Facts {
-    wish: Wish,
+struct Lifecycle {
+    desired: DesiredState,
     /// No new client will come, and the queued ones are the last.
-    retiring: Option<Haste>,
+    shutting_down: Option<ShutdownMode>,
     sealed: bool,
     /// An instance is wanted although no client may be waiting.
-    summoned: bool,
+    wake_requested: bool,
     /// The `stopped` hooks that are running.
     cleaning: u8,
-    room: Option<Room>,
+    room: Option<Admission>,
     /// The lane that gets the next instance while clients wait there: they have been passed
     /// over, and would starve if that were repeated.
     owed: Option<Lane>,
-    waking: Option<Box<Waking>>,
+    awake_state: Option<Box<AwakeState>>,
     /// An app has at most one instance on each lane.
-    instances: PerLane<Option<Box<Instance>>>,
+    instances: PerLane<Option<Box<InstancePolicy>>>,
     breaker: Breaker,
     last_stop: Option<StopReason>,
 }
 
 #[derive(Debug, Default)]
-pub struct App {
+pub struct AppPolicy {
     steering: Steering,
-    facts: Facts,
+    lifecycle: Lifecycle,
 }
 
 /// Processes that each have their own connection never stand in each other's way.
-fn overlaps(rules: &Settings) -> bool {
-    rules.overlap || rules.handoff == Handoff::Connection
+fn overlaps(settings: &Settings) -> bool {
+    settings.overlap || settings.handoff == Handoff::Connection
 }
 
-impl App {
+impl AppPolicy {
     /// `front` is the lane that new clients reach now.
-    pub fn new(front: Lane) -> App {
-        App {
+    pub fn new(front: Lane) -> AppPolicy {
+        AppPolicy {
             steering: Steering {
                 front,
                 ..Steering::default()
             },
-            facts: Facts::default(),
+            lifecycle: Lifecycle::default(),
         }
     }
 
     /// Goes on from where the app of the same name left off.
-    pub fn inherit(&mut self, old: &App) {
-        (self.facts.wish, self.facts.last_stop) = (old.facts.wish, old.facts.last_stop);
+    pub fn inherit(&mut self, old: &AppPolicy) {
+        (self.lifecycle.desired, self.lifecycle.last_stop) =
+            (old.lifecycle.desired, old.lifecycle.last_stop);
     }
 
-    pub fn handle(&mut self, event: Event, now: Instant, rules: &Settings) -> Vec<Action> {
-        let facts = &mut self.facts;
-        let mut turn = Turn {
+    pub fn handle(&mut self, event: Event, now: Instant, settings: &Settings) -> Vec<Action> {
+        let lifecycle = &mut self.lifecycle;
+        let mut cx = PolicyContext {
             now,
-            rules,
+            settings,
             steering: &mut self.steering,
-            closed: facts.closed(rules),
+            closed: lifecycle.closed(settings),
             actions: Vec::new(),
         };
-        let look = facts.apply(event, &mut turn);
-        facts.adjust_gates(&mut turn);
-        if facts.is_moving() {
-            return turn.actions;
+        let look = lifecycle.apply(event, &mut cx);
+        lifecycle.adjust_gates(&mut cx);
+        if lifecycle.is_moving() {
+            return cx.actions;
         }
-        let alone = facts.is_alone();
-        let is_due =
-            |instance: &Instance| instance.census_at(alone, rules).is_some_and(|at| at <= now);
-        let depth = match facts.all().any(is_due) {
-            false => Depth::Queues,
-            true if alone => facts
+        let alone = lifecycle.is_alone();
+        let is_due = |instance: &InstancePolicy| {
+            instance
+                .poll_connections_at(alone, settings)
+                .is_some_and(|at| at <= now)
+        };
+        let depth = match lifecycle.all().any(is_due) {
+            false => ObserveDepth::Queues,
+            true if alone => lifecycle
                 .all()
-                .map(|instance| instance.depth(now, rules))
+                .map(|instance| instance.depth(now, settings))
                 .max()
                 .unwrap_or_default(),
-            true => Depth::AllConnections,
+            true => ObserveDepth::AllConnections,
         };
-        if look || depth != Depth::Queues {
-            turn.act(Action::Look(depth));
+        if look || depth != ObserveDepth::Queues {
+            cx.act(Action::Observe(depth));
         }
-        turn.actions
+        cx.actions
     }
 
-    /// When the app needs [`Event::Nudge`]. One that is asleep and not kept awake never does.
-    pub fn deadline(&self, now: Instant, rules: &Settings) -> Option<Instant> {
-        let (facts, alone) = (&self.facts, self.facts.is_alone());
-        if facts.is_moving() {
+    /// When the app needs [`Event::Tick`]. One that is asleep and not kept awake never does.
+    pub fn deadline(&self, now: Instant, settings: &Settings) -> Option<Instant> {
+        let (lifecycle, alone) = (&self.lifecycle, self.lifecycle.is_alone());
+        if lifecycle.is_moving() {
             return None;
         }
-        let instances = facts
+        let instances = lifecycle
             .all()
-            .filter_map(|instance| instance.deadline(alone, rules))
+            .filter_map(|instance| instance.deadline(alone, settings))
             .min();
         let own = [
-            facts.ramp_at(self.steering, now, rules),
-            facts.awakening(rules),
-            facts.trial_end(rules),
+            lifecycle.ramp_at(self.steering, now, settings),
+            lifecycle.keep_awake_at(settings),
+            lifecycle.trial_end(settings),
         ];
         earliest([
             instances,
@@ -148,51 +154,55 @@ impl App {
     }
 
     /// How long arrivals may go unread, if the app is awake.
-    pub fn batch(&self, now: Instant, rules: &Settings) -> Option<Duration> {
-        self.facts
+    pub fn batch(&self, now: Instant, settings: &Settings) -> Option<Duration> {
+        self.lifecycle
             .all()
-            .map(|instance| instance.batch(now, rules))
+            .map(|instance| instance.batch(now, settings))
             .min()
     }
 
-    pub fn presence(&self, rules: &Settings) -> Presence {
-        let facts = &self.facts;
-        let staying = || facts.all().filter(|instance| instance.doom.is_none());
-        let settled = staying().find(|instance| instance.is_ready() && facts.is_alone());
-        let starting = facts
+    pub fn summary(&self, settings: &Settings) -> AppSummary {
+        let lifecycle = &self.lifecycle;
+        let staying = || {
+            lifecycle
+                .all()
+                .filter(|instance| instance.stop_request.is_none())
+        };
+        let settled = staying().find(|instance| instance.is_ready() && lifecycle.is_alone());
+        let starting = lifecycle
             .all()
             .find(|instance| instance.state() == AppState::Starting);
-        Presence {
-            awake: facts.all().next().is_some() || facts.cleaning > 0,
+        AppSummary {
+            awake: lifecycle.all().next().is_some() || lifecycle.cleaning > 0,
             staying: staying().any(|instance| !instance.is_asked_to_yield()),
-            ends_turn: facts.all().any(Instance::ends_turn),
+            ends_turn: lifecycle.all().any(InstancePolicy::ends_turn),
             starting_since: starting.map(|instance| instance.began),
             last_active: settled
-                .filter(|instance| !rules.keep_awake && !instance.is_busy())
-                .map(Instance::last_active),
-            memory: facts.all().map(|instance| instance.memory).sum(),
-            standing: staying().filter_map(Instance::standing).max(),
-            want: facts.want(),
+                .filter(|instance| !settings.keep_awake && !instance.is_busy())
+                .map(InstancePolicy::last_active),
+            memory: lifecycle.all().map(|instance| instance.memory).sum(),
+            lease_state: staying().filter_map(InstancePolicy::lease_state).max(),
+            start_request: lifecycle.start_request(),
         }
     }
 
-    pub fn state(&self, rules: &Settings) -> AppState {
-        let facts = &self.facts;
-        let front = facts.instances[self.steering.front].as_deref();
+    pub fn state(&self, settings: &Settings) -> AppState {
+        let lifecycle = &self.lifecycle;
+        let front = lifecycle.instances[self.steering.front].as_deref();
         let instance = front
             .into_iter()
-            .chain(facts.all())
+            .chain(lifecycle.all())
             .min_by_key(|instance| instance.is_leaving());
-        match (instance, facts.wish, self.breaker()) {
+        match (instance, lifecycle.desired, self.breaker()) {
             // Under `connection` and `proxy` the breaker can open while processes live on.
             (Some(instance), _, BreakerState::Open)
-                if instance.can_accept() && rules.handoff.zso_accepts() =>
+                if instance.can_accept() && settings.handoff.zso_accepts() =>
             {
                 AppState::Failing
             }
             (Some(instance), ..) => instance.state(),
-            (None, Wish::Refuse, _) => AppState::Stopped,
-            (None, ..) if facts.want().is_some() => AppState::Starting,
+            (None, DesiredState::Refuse, _) => AppState::Stopped,
+            (None, ..) if lifecycle.start_request().is_some() => AppState::Starting,
             (None, _, BreakerState::Open) => AppState::Failing,
             (None, _, BreakerState::Closed | BreakerState::Trial) => AppState::Asleep,
         }
@@ -202,63 +212,63 @@ impl App {
     pub fn instance(&self, lane: Lane) -> Option<(AppState, Share)> {
         let Steering { front, share, .. } = self.steering;
         let share = if lane == front { share.rest() } else { share };
-        Some((self.facts.instances[lane].as_ref()?.state(), share))
+        Some((self.lifecycle.instances[lane].as_ref()?.state(), share))
     }
 
     /// The percentage of its full load that a balancer should send, or `None` while a client
     /// would get the fallback.
-    pub fn weight(&self, now: Instant, rules: &Settings) -> Option<u8> {
-        let facts = &self.facts;
+    pub fn weight(&self, now: Instant, settings: &Settings) -> Option<u8> {
+        let lifecycle = &self.lifecycle;
         let serving = || {
-            facts
+            lifecycle
                 .all()
                 .filter(|instance| instance.is_ready() && !instance.is_leaving())
         };
-        let cooling = facts.breaker.is_cooling(now)
-            && (serving().next().is_none() || rules.handoff.zso_accepts());
+        let cooling = lifecycle.breaker.is_cooling(now)
+            && (serving().next().is_none() || settings.handoff.zso_accepts());
         let warmest = serving().filter_map(|instance| instance.ready_at).min();
-        let warmth = handover::warmth(warmest.map_or(Duration::ZERO, |at| now - at), rules);
-        (facts.wish != Wish::Refuse && facts.retiring.is_none() && !cooling)
+        let warmth = warm_up::share_after(warmest.map_or(Duration::ZERO, |at| now - at), settings);
+        (lifecycle.desired != DesiredState::Refuse && lifecycle.shutting_down.is_none() && !cooling)
             .then_some(warmth.percent())
     }
 
     pub fn is_in_service(&self) -> bool {
-        self.facts.wish != Wish::Refuse
+        self.lifecycle.desired != DesiredState::Refuse
     }
 
-    /// Whether it is retiring and nothing of it is left.
-    pub fn has_retired(&self) -> bool {
-        self.facts.sealed
-            && self.facts.all().next().is_none()
-            && self.facts.cleaning == 0
-            && self.facts.want().is_none()
+    /// Whether it is shutting down and nothing of it is left.
+    pub fn has_shut_down(&self) -> bool {
+        self.lifecycle.sealed
+            && self.lifecycle.all().next().is_none()
+            && self.lifecycle.cleaning == 0
+            && self.lifecycle.start_request().is_none()
     }
 
     /// Whether an instance has had the stop signal.
     pub fn is_stopping(&self) -> bool {
-        self.facts.all().any(Instance::is_stopping)
+        self.lifecycle.all().any(InstancePolicy::is_stopping)
     }
 
     /// Whether its `busy` command last said so.
     pub fn is_busy(&self) -> bool {
-        self.facts.all().any(Instance::is_busy)
+        self.lifecycle.all().any(InstancePolicy::is_busy)
     }
 
     pub fn breaker(&self) -> BreakerState {
-        self.facts.breaker.state()
+        self.lifecycle.breaker.state()
     }
 
     pub fn last_stop(&self) -> Option<StopReason> {
-        self.facts.last_stop
+        self.lifecycle.last_stop
     }
 }
 
-impl Facts {
-    fn all(&self) -> impl Iterator<Item = &Instance> {
+impl Lifecycle {
+    fn all(&self) -> impl Iterator<Item = &InstancePolicy> {
         self.instances.0.iter().flatten().map(Box::as_ref)
     }
 
-    fn all_mut(&mut self) -> impl Iterator<Item = &mut Instance> {
+    fn all_mut(&mut self) -> impl Iterator<Item = &mut InstancePolicy> {
         self.instances.0.iter_mut().flatten().map(Box::as_mut)
     }
 
@@ -268,16 +278,16 @@ impl Facts {
 
     /// Meanwhile it is not known which lane the instance has, so nothing is decided.
     fn is_moving(&self) -> bool {
-        self.all().any(Instance::is_moving)
+        self.all().any(InstancePolicy::is_moving)
     }
 
-    fn want(&self) -> Option<Want> {
-        self.waking.as_ref()?.want
+    fn start_request(&self) -> Option<StartRequest> {
+        self.awake_state.as_ref()?.start_request
     }
 
-    fn closed(&self, rules: &Settings) -> PerLane<bool> {
-        let is_closed = |instance: &Instance| {
-            instance.is_leaving() || !instance.is_ready() && rules.holds_clients_back()
+    fn closed(&self, settings: &Settings) -> PerLane<bool> {
+        let is_closed = |instance: &InstancePolicy| {
+            instance.is_leaving() || !instance.is_ready() && settings.delays_clients_until_ready()
         };
         PerLane(
             self.instances
@@ -287,15 +297,18 @@ impl Facts {
         )
     }
 
-    /// Returns whether the event calls for a look.
-    fn apply(&mut self, event: Event, turn: &mut Turn<'_>) -> bool {
+    /// Returns whether the event calls for an observation.
+    fn apply(&mut self, event: Event, cx: &mut PolicyContext<'_>) -> bool {
         match event {
-            Event::Order(order) => self.obey(order, turn),
-            Event::Retire(haste) => {
-                (self.retiring, self.summoned) = (self.retiring.max(Some(haste)), false);
-                self.condemn(Doom::retiring(haste), turn);
+            Event::Command(command) => self.on_command(command, cx),
+            Event::Shutdown(shutdown_mode) => {
+                (self.shutting_down, self.wake_requested) =
+                    (self.shutting_down.max(Some(shutdown_mode)), false);
+                self.request_stop(StopRequest::shutting_down(shutdown_mode), cx);
             }
-            Event::WindDown(haste) => self.sleep(Doom::retiring(haste).gently(), turn),
+            Event::WindDown(shutdown_mode) => {
+                self.sleep(StopRequest::shutting_down(shutdown_mode).gently(), cx)
+            }
             Event::Moved(has_moved) => {
                 let instance = self
                     .instances
@@ -307,115 +320,117 @@ impl Facts {
                     self.instances[lane] = Some(instance);
                 }
             }
-            Event::Nudge => {}
-            Event::Seen(_) if self.is_moving() => {}
-            Event::On(lane, news) => {
+            Event::Tick => {}
+            Event::Observed(_) if self.is_moving() => {}
+            Event::On(lane, event) => {
                 let Some(instance) = &mut self.instances[lane] else {
                     return false;
                 };
-                let doom = instance.doom;
-                return instance.hear(news, turn) || instance.doom != doom;
+                let stop_request = instance.stop_request;
+                return instance.on_event(event, cx) || instance.stop_request != stop_request;
             }
             Event::Cleaned => self.cleaning = self.cleaning.saturating_sub(1),
-            Event::Served(outcome) => return self.count(outcome, turn),
-            Event::Verdict(verdict) => self.submit(verdict, turn),
-            Event::Seen(sight) => {
+            Event::Served(outcome) => return self.count(outcome, cx),
+            Event::Fleet(command) => self.submit(command, cx),
+            Event::Observed(observation) => {
                 let had_instance = self.all().next().is_some();
-                if let Some(waking) = &mut self.waking {
-                    waking
-                        .leftovers
-                        .see(&sight, |lane| self.instances[lane].is_some());
+                if let Some(awake_state) = &mut self.awake_state {
+                    awake_state
+                        .abandoned_queues
+                        .observe(&observation, |lane| self.instances[lane].is_some());
                 }
                 for lane in Lane::BOTH {
-                    self.follow(lane, &sight, turn);
+                    self.advance_instances(lane, &observation, cx);
                 }
-                self.hand_over(&sight, turn);
-                self.provide(&sight, had_instance, turn);
-                self.seal(&sight, turn);
+                self.hand_over(&observation, cx);
+                self.provision(&observation, had_instance, cx);
+                self.seal(&observation, cx);
                 return false;
             }
         }
         true
     }
 
-    fn obey(&mut self, order: Order, turn: &mut Turn<'_>) {
-        let doom = |now, manner| Doom::requested(if now { Manner::Now } else { manner });
-        match order {
-            Order::Start => self.wish = Wish::Serve,
-            Order::Stop { now } => {
-                (self.wish, self.summoned) = (Wish::Refuse, false);
-                self.condemn(doom(now, Manner::Firm), turn);
+    fn on_command(&mut self, command: Command, cx: &mut PolicyContext<'_>) {
+        let stop_request =
+            |now, mode| StopRequest::requested(if now { StopMode::Now } else { mode });
+        match command {
+            Command::Start => self.desired = DesiredState::Serve,
+            Command::Stop { now } => {
+                (self.desired, self.wake_requested) = (DesiredState::Refuse, false);
+                self.request_stop(stop_request(now, StopMode::Firm), cx);
             }
-            Order::Sleep { now } => self.sleep(doom(now, Manner::Firm).gently(), turn),
-            Order::Wake | Order::Restart { .. } if !self.is_serving() => {}
-            Order::Wake => {
-                self.summoned = true;
-                self.breaker.end_cooldown(turn.now);
+            Command::Sleep { now } => self.sleep(stop_request(now, StopMode::Firm).gently(), cx),
+            Command::Wake | Command::Restart { .. } if !self.is_serving() => {}
+            Command::Wake => {
+                self.wake_requested = true;
+                self.breaker.end_cooldown(cx.now);
                 for instance in self.all_mut() {
-                    instance.touch(turn);
+                    instance.touch(cx);
                     // The user waits for the next instance, so this one must not come back.
                     if instance
-                        .doom
-                        .is_some_and(|doom| doom.manner == Manner::IfIdle)
+                        .stop_request
+                        .is_some_and(|stop_request| stop_request.mode == StopMode::IfIdle)
                     {
-                        instance.condemn(Doom::requested(Manner::Hurried).gently(), turn);
+                        instance
+                            .request_stop(StopRequest::requested(StopMode::Hurried).gently(), cx);
                     }
                 }
             }
-            Order::Restart { now } => {
-                self.summoned |=
+            Command::Restart { now } => {
+                self.wake_requested |=
                     self.all().next().is_some() || self.breaker.state() == BreakerState::Open;
                 self.breaker = Breaker::default();
-                self.condemn(doom(now, Manner::Hurried).gently(), turn);
+                self.request_stop(stop_request(now, StopMode::Hurried).gently(), cx);
             }
         }
     }
 
-    fn sleep(&mut self, doom: Doom, turn: &mut Turn<'_>) {
+    fn sleep(&mut self, stop_request: StopRequest, cx: &mut PolicyContext<'_>) {
         if self.is_serving() {
-            (self.wish, self.summoned) = (Wish::Sleep, false);
+            (self.desired, self.wake_requested) = (DesiredState::Sleep, false);
         }
-        self.condemn(doom, turn);
+        self.request_stop(stop_request, cx);
     }
 
-    fn submit(&mut self, verdict: Verdict, turn: &mut Turn<'_>) {
-        match verdict {
-            Verdict::Start => self.room = Some(Room::Granted),
-            Verdict::Refuse => self.room = Some(Room::Denied),
-            Verdict::Yield => self
+    fn submit(&mut self, command: FleetCommand, cx: &mut PolicyContext<'_>) {
+        match command {
+            FleetCommand::Start => self.room = Some(Admission::Granted),
+            FleetCommand::Refuse => self.room = Some(Admission::Denied),
+            FleetCommand::Yield => self
                 .all_mut()
-                .for_each(|instance| instance.ask_to_yield(turn)),
-            Verdict::EndTurn => {
-                let doom = Doom::new(StopReason::Pressure, Manner::Patient);
+                .for_each(|instance| instance.ask_to_yield(cx)),
+            FleetCommand::EndTurn => {
+                let stop_request = StopRequest::new(StopReason::Pressure, StopMode::Patient);
                 self.all_mut()
-                    .for_each(|instance| instance.condemn_if_free(doom, turn));
+                    .for_each(|instance| instance.request_stop_if_free(stop_request, cx));
             }
-            Verdict::KeepTurn => self
+            FleetCommand::KeepTurn => self
                 .all_mut()
                 .filter(|instance| instance.ends_turn())
-                .for_each(|instance| instance.pardon(turn)),
-            Verdict::Evict => {
+                .for_each(|instance| instance.cancel_stop(cx)),
+            FleetCommand::Evict => {
                 for lane in Lane::BOTH {
                     if let Some(instance) = self.instances[lane]
                         .as_mut()
                         .filter(|instance| instance.has_expired())
                     {
-                        instance.fail(Failure::Evicted, turn);
-                        self.summoned = self.is_serving();
-                        self.note_failure(lane, turn);
+                        instance.fail(Failure::Evicted, cx);
+                        self.wake_requested = self.is_serving();
+                        self.record_failure(lane, cx);
                     }
                 }
             }
-            Verdict::FreshLease => self.all_mut().for_each(Instance::renew_lease),
+            FleetCommand::FreshLease => self.all_mut().for_each(InstancePolicy::renew_lease),
         }
     }
 
     fn is_serving(&self) -> bool {
-        self.wish != Wish::Refuse && self.retiring.is_none()
+        self.desired != DesiredState::Refuse && self.shutting_down.is_none()
     }
 
-    fn condemn(&mut self, doom: Doom, turn: &mut Turn<'_>) {
+    fn request_stop(&mut self, stop_request: StopRequest, cx: &mut PolicyContext<'_>) {
         self.all_mut()
-            .for_each(|instance| instance.condemn(doom, turn));
+            .for_each(|instance| instance.request_stop(stop_request, cx));
     }
 }

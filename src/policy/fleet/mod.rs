@@ -3,7 +3,8 @@
 //! The fleet knows only the apps that are awake or want to be, so while all sleep it is empty
 //! and has no deadline.
 
-mod idlers;
+mod decision;
+mod idle_apps;
 mod preservation;
 mod room;
 
@@ -11,9 +12,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::decision::{BlockedBy, FleetCommand, FleetDecision, Limit};
 use self::preservation::Preservation;
 use super::earliest;
-use super::lease::Standing;
+use super::lease::LeaseState;
 use crate::config::{Handoff, Limits, SelfPreservation, Settings};
 
 /// The time between two readings of the machine.
@@ -21,7 +23,7 @@ const READING_PERIOD: Duration = Duration::from_secs(1);
 
 /// What the fleet knows of one app.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub struct Presence {
+pub struct AppSummary {
     pub awake: bool,
     /// It has an instance that is not on its way out.
     pub(super) staying: bool,
@@ -31,79 +33,18 @@ pub struct Presence {
     /// When it last had a client, if it could be stopped for being idle.
     pub(super) last_active: Option<Instant>,
     pub(super) memory: u64,
-    pub(super) standing: Option<Standing>,
-    pub(super) want: Option<Want>,
+    pub(super) lease_state: Option<LeaseState>,
+    pub(super) start_request: Option<StartRequest>,
 }
 
-/// An app's wish to start an instance.
+/// An app's request to start an instance.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Want {
+pub(super) struct StartRequest {
     pub since: Instant,
     /// A client or a user is waiting.
     pub urgent: bool,
     /// It already has room, and only replaces its instance.
     pub incumbent: bool,
-}
-
-/// What the fleet tells an app.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
-    Start,
-    /// The clients that wait get the fallback.
-    Refuse,
-    /// Stop, if idle.
-    Yield,
-    /// Finish the clients that you have, and stop.
-    EndTurn,
-    /// Nobody waits for your turn to end any more.
-    KeepTurn,
-    Evict,
-    FreshLease,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Limit {
-    MaxRunning,
-    Memory,
-    MinFreeMemory,
-    MaxLoad,
-}
-
-/// Why an app cannot start. Apps go by the supervisor's index.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Obstacle {
-    MaxStarting,
-    Limit(Limit),
-    /// This app has its `exclusive` name, or is next to.
-    Holder(usize),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ruling {
-    Start(usize),
-    Wait(usize, Obstacle),
-    Refuse(usize, Obstacle),
-    Yield {
-        app: usize,
-        limit: Limit,
-        to: Option<usize>,
-    },
-    EndTurn {
-        app: usize,
-        to: usize,
-    },
-    KeepTurn(usize),
-    Evict(usize),
-    FreshLease(usize),
-    /// So many of the watched apps have missed their renewal that none is evicted.
-    Hold {
-        missed: usize,
-        watched: usize,
-    },
-    /// That has ended, because they have recovered or by `maxHold`.
-    Release {
-        recovered: bool,
-    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -112,19 +53,19 @@ pub struct Machine {
     pub load: f64,
 }
 
-struct Member {
-    presence: Presence,
-    rules: Arc<Settings>,
-    obstacle: Option<Obstacle>,
+struct Member<Id> {
+    summary: AppSummary,
+    settings: Arc<Settings>,
+    blocked_by: Option<BlockedBy<Id>>,
     /// When it was last told to give way.
     asked_at: Option<Instant>,
 }
 
-pub struct Fleet {
+pub struct Fleet<Id> {
     pub limits: Limits,
     pub self_preservation: SelfPreservation,
-    members: BTreeMap<usize, Member>,
-    /// Something has changed that may call for a ruling.
+    members: BTreeMap<Id, Member<Id>>,
+    /// Something has changed that may call for a decision.
     changed: bool,
     review_at: Option<Instant>,
     machine: Option<(Instant, Machine)>,
@@ -133,14 +74,14 @@ pub struct Fleet {
     /// Since when any limit has been passed.
     excess_since: Option<Instant>,
     /// The app that was last asked to give way for that, and when it was last seen leaving.
-    shed: Option<(usize, Instant)>,
+    shed: Option<(Id, Instant)>,
     /// When a start last went ahead of its turn.
     favoured_at: Option<Instant>,
     preservation: Preservation,
 }
 
-impl Fleet {
-    pub fn new(limits: Limits, self_preservation: SelfPreservation) -> Fleet {
+impl<Id: Copy + Ord> Fleet<Id> {
+    pub fn new(limits: Limits, self_preservation: SelfPreservation) -> Fleet<Id> {
         Fleet {
             limits,
             self_preservation,
@@ -156,33 +97,35 @@ impl Fleet {
         }
     }
 
-    pub fn update(&mut self, app: usize, presence: Presence, rules: &Arc<Settings>) {
+    pub fn update(&mut self, app: Id, summary: AppSummary, settings: &Arc<Settings>) {
         let member = self.members.get_mut(&app);
-        // A running app's clients come all the time, and call for no ruling.
-        let essence = |presence: Presence| {
+        // A running app's clients come all the time, and call for no decision.
+        let essence = |summary: AppSummary| {
             (
-                Presence {
+                AppSummary {
                     last_active: None,
-                    ..presence
+                    ..summary
                 },
-                presence.last_active.is_some(),
+                summary.last_active.is_some(),
             )
         };
-        let old = member.as_ref().map(|member| member.presence);
-        self.changed |= essence(old.unwrap_or_default()) != essence(presence);
-        if presence == Presence::default() {
+        let old = member.as_ref().map(|member| member.summary);
+        self.changed |= essence(old.unwrap_or_default()) != essence(summary);
+        if summary == AppSummary::default() {
             self.members.remove(&app);
         } else if let Some(member) = member {
-            member.presence = presence;
-            member.obstacle.take_if(|_| presence.want.is_none());
-            if !Arc::ptr_eq(&member.rules, rules) {
-                member.rules = rules.clone();
+            member.summary = summary;
+            member
+                .blocked_by
+                .take_if(|_| summary.start_request.is_none());
+            if !Arc::ptr_eq(&member.settings, settings) {
+                member.settings = settings.clone();
             }
         } else {
             let member = Member {
-                presence,
-                rules: rules.clone(),
-                obstacle: None,
+                summary,
+                settings: settings.clone(),
+                blocked_by: None,
                 asked_at: None,
             };
             self.members.insert(app, member);
@@ -213,31 +156,31 @@ impl Fleet {
         self.next_reading(now).is_some_and(|at| now >= at)
     }
 
-    pub fn decide(&mut self, now: Instant, reading: Option<Machine>) -> Vec<Ruling> {
+    pub fn decide(&mut self, now: Instant, reading: Option<Machine>) -> Vec<FleetDecision<Id>> {
         self.changed = false;
         self.machine = reading.map(|machine| (now, machine)).or(self.machine);
-        let mut rulings = Vec::new();
+        let mut decisions = Vec::new();
         let standings = self
             .members
             .iter()
-            .filter_map(|(&app, member)| Some((app, member.presence.standing?)));
+            .filter_map(|(&app, member)| Some((app, member.summary.lease_state?)));
         let hold_end = self.preservation.decide(
             &standings.collect::<Vec<_>>(),
             now,
             &self.self_preservation,
-            &mut rulings,
+            &mut decisions,
         );
-        let retry = self.share_room(now, &mut rulings);
+        let retry = self.share_room(now, &mut decisions);
         self.review_at = earliest([
             hold_end,
             retry,
             self.next_reading(now).filter(|&at| at > now),
         ]);
-        rulings
+        decisions
     }
 
-    pub fn obstacle(&self, app: usize) -> Option<Obstacle> {
-        self.members.get(&app)?.obstacle
+    pub fn blocked_by(&self, app: Id) -> Option<BlockedBy<Id>> {
+        self.members.get(&app)?.blocked_by
     }
 
     pub fn is_preserving(&self) -> bool {
@@ -246,6 +189,6 @@ impl Fleet {
 }
 
 /// A process for one connection is no start in the sense of `maxStarting`.
-fn takes_slot(rules: &Settings) -> bool {
-    rules.handoff != Handoff::Connection
+fn takes_slot(settings: &Settings) -> bool {
+    settings.handoff != Handoff::Connection
 }

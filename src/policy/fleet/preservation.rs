@@ -3,10 +3,10 @@
 
 use std::time::Instant;
 
-use super::Ruling;
+use super::FleetDecision;
 use crate::config::SelfPreservation;
 use crate::policy::after;
-use crate::policy::lease::Standing;
+use crate::policy::lease::LeaseState;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub enum Preservation {
@@ -25,51 +25,51 @@ impl Preservation {
     }
 
     /// Returns when the hold ends at the latest.
-    pub fn decide(
+    pub fn decide<Id: Copy>(
         &mut self,
-        watched: &[(usize, Standing)],
+        watched: &[(Id, LeaseState)],
         now: Instant,
-        rules: &SelfPreservation,
-        rulings: &mut Vec<Ruling>,
+        settings: &SelfPreservation,
+        decisions: &mut Vec<FleetDecision<Id>>,
     ) -> Option<Instant> {
         let at_least = |least| {
             watched
                 .iter()
-                .filter(move |&&(_, standing)| standing >= least)
+                .filter(move |&&(_, lease_state)| lease_state >= least)
                 .map(|&(app, _)| app)
         };
-        let missed = at_least(Standing::Missed).count();
+        let missed = at_least(LeaseState::Missed).count();
         let renewing = (watched.len() - missed) as f64;
         let is_mass =
-            rules.enabled && missed >= 2 && renewing < rules.threshold * watched.len() as f64;
+            settings.enabled && missed >= 2 && renewing < settings.threshold * watched.len() as f64;
         match (*self, is_mass) {
             (Preservation::Off, true) => {
                 *self = Preservation::Holding { since: now };
-                rulings.push(Ruling::Hold {
+                decisions.push(FleetDecision::Hold {
                     missed,
                     watched: watched.len(),
                 });
-                return after(now, rules.max_hold);
+                return after(now, settings.max_hold);
             }
             (Preservation::Holding { since }, true) => {
-                let end = after(since, rules.max_hold);
+                let end = after(since, settings.max_hold);
                 if end.is_none_or(|end| now < end) {
                     return end;
                 }
                 *self = Preservation::Spent;
-                rulings.push(Ruling::Release { recovered: false });
+                decisions.push(FleetDecision::Release { recovered: false });
             }
             (Preservation::Holding { .. }, false) => {
                 *self = Preservation::Off;
-                rulings.push(Ruling::Release { recovered: true });
+                decisions.push(FleetDecision::Release { recovered: true });
                 // Their next check may well pass too.
-                rulings.extend(at_least(Standing::Missed).map(Ruling::FreshLease));
+                decisions.extend(at_least(LeaseState::Missed).map(FleetDecision::FreshLease));
                 return None;
             }
             (Preservation::Spent, true) => {}
             (Preservation::Off | Preservation::Spent, false) => *self = Preservation::Off,
         }
-        rulings.extend(at_least(Standing::Expired).map(Ruling::Evict));
+        decisions.extend(at_least(LeaseState::Expired).map(FleetDecision::Evict));
         None
     }
 }

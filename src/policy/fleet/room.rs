@@ -7,8 +7,10 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::idlers::{Choice, Idlers, SETTLE};
-use super::{Fleet, Limit, Member, Obstacle, READING_PERIOD, Ruling, Want, takes_slot};
+use super::idle_apps::{IdleApps, IdleCandidate, SETTLE};
+use super::{
+    BlockedBy, Fleet, FleetDecision, Limit, Member, READING_PERIOD, StartRequest, takes_slot,
+};
 use crate::config::Priority;
 
 /// A start that takes longer gives its slot up: it may be waiting for another app.
@@ -18,63 +20,68 @@ const RETRY: Duration = Duration::from_millis(100);
 /// A shortage ends only this far from its limit, so that apps do not flap around it.
 const MARGIN: f64 = 0.1;
 
-impl Member {
+impl<Id> Member<Id> {
     fn has_room(&self) -> bool {
-        self.presence.awake || self.presence.want.is_some_and(|want| want.incumbent)
+        self.summary.awake
+            || self
+                .summary
+                .start_request
+                .is_some_and(|start_request| start_request.incumbent)
     }
 
     fn is_leaving(&self) -> bool {
-        self.presence.awake && !self.presence.staying && self.presence.want.is_none()
+        self.summary.awake && !self.summary.staying && self.summary.start_request.is_none()
     }
 
-    fn has_timed_out(&self, want: Want, now: Instant) -> bool {
-        (self.rules.start_timeout).is_some_and(|timeout| now >= want.since + timeout)
+    fn has_timed_out(&self, start_request: StartRequest, now: Instant) -> bool {
+        (self.settings.start_timeout).is_some_and(|timeout| now >= start_request.since + timeout)
     }
 
     fn may_be_asked(&self, now: Instant) -> bool {
-        self.presence.staying && self.asked_at.is_none_or(|at| now >= at + SETTLE)
+        self.summary.staying && self.asked_at.is_none_or(|at| now >= at + SETTLE)
     }
 }
 
-impl Fleet {
+impl<Id: Copy + Ord> Fleet<Id> {
     /// Returns when to think again.
     pub(super) fn share_room(
         &mut self,
         now: Instant,
-        rulings: &mut Vec<Ruling>,
+        decisions: &mut Vec<FleetDecision<Id>>,
     ) -> Option<Instant> {
         self.shortage = self.find_shortage();
         let excess_since = self.excess_since.take().unwrap_or(now);
-        let wants = self
-            .members
-            .iter()
-            .filter_map(|(&app, member)| Some((app, member.presence.want?, member.rules.priority)));
+        let wants = self.members.iter().filter_map(|(&app, member)| {
+            Some((app, member.summary.start_request?, member.settings.priority))
+        });
         let mut wants: Vec<_> = wants.collect();
-        for (&app, holder) in self.members.iter().filter(|(_, it)| it.presence.ends_turn) {
-            let awaits_it = |&(other, want, _): &(usize, Want, Priority)| {
-                want.urgent && self.members[&other].rules.exclusive == holder.rules.exclusive
+        for (&app, holder) in self.members.iter().filter(|(_, it)| it.summary.ends_turn) {
+            let awaits_it = |&(other, start_request, _): &(Id, StartRequest, Priority)| {
+                start_request.urgent
+                    && self.members[&other].settings.exclusive == holder.settings.exclusive
             };
             if !wants.iter().any(awaits_it) {
-                rulings.push(Ruling::KeepTurn(app));
+                decisions.push(FleetDecision::KeepTurn(app));
             }
         }
         if wants.is_empty() && self.shortage.is_none() && self.limits.max_running.is_none() {
             return None;
         }
-        let favourite = self.favourite(now);
-        wants.sort_by_cached_key(|&(app, want, priority)| {
+        let preferred = self.preferred(now);
+        wants.sort_by_cached_key(|&(app, start_request, priority)| {
             // Or more important apps that keep starting would take every slot.
-            let is_overdue = want.urgent && self.members[&app].has_timed_out(want, now);
+            let is_overdue =
+                start_request.urgent && self.members[&app].has_timed_out(start_request, now);
             (
-                Reverse(want.urgent),
+                Reverse(start_request.urgent),
                 Reverse(if is_overdue { Priority::High } else { priority }),
-                Some(app) != favourite,
-                want.since,
+                Some(app) != preferred,
+                start_request.since,
             )
         });
         let holders = self.holders();
 
-        let count = |is: &dyn Fn(&Member) -> bool| {
+        let count = |is: &dyn Fn(&Member<Id>) -> bool| {
             self.members.values().filter(|member| is(member)).count()
         };
         let limit =
@@ -85,9 +92,9 @@ impl Fleet {
         );
         let mut running = count(&Member::has_room);
         let mut starting = count(&|member| {
-            takes_slot(&member.rules)
+            takes_slot(&member.settings)
                 && member
-                    .presence
+                    .summary
                     .starting_since
                     .is_some_and(|at| now < at + SLOT)
         });
@@ -101,122 +108,128 @@ impl Fleet {
         self.excess_since = excess.map(|_| excess_since);
         let awaits_effect = self.awaits_effect(now);
         if let Some(limit) = excess.filter(|_| freeing == 0 && !awaits_effect)
-            && let Choice::App(app) = idle.take(excess_since, now)
+            && let IdleCandidate::App(app) = idle.take(excess_since, now)
         {
             freeing += 1;
             self.shed = Some((app, now));
             let to = wants
                 .first()
-                .filter(|(_, want, _)| want.urgent)
+                .filter(|(_, start_request, _)| start_request.urgent)
                 .map(|&(app, ..)| app);
-            self.ask(app, now, Ruling::Yield { app, limit, to }, rulings);
+            self.ask(app, now, FleetDecision::Yield { app, limit, to }, decisions);
         }
 
         let mut waiting = false;
-        for (app, want, priority) in wants {
+        for (app, start_request, priority) in wants {
             let member = &self.members[&app];
-            let (has_room, rules) = (member.has_room(), member.rules.clone());
-            let holder = rules
+            let (has_room, settings) = (member.has_room(), member.settings.clone());
+            let holder = settings
                 .exclusive
                 .as_ref()
                 .map(|name| holders[name])
                 .filter(|&holder| holder != app);
             // Whether the obstacle is going away by itself.
-            let (obstacle, passing) = if let Some(holder) = holder {
+            let (blocked_by, passing) = if let Some(holder) = holder {
                 let member = &self.members[&holder];
                 // A turn lasts for as long as its connections do.
-                let passing = !member.presence.staying && !member.presence.ends_turn
-                    || member.presence.starting_since.is_some();
-                if want.urgent && member.may_be_asked(now) {
+                let passing = !member.summary.staying && !member.summary.ends_turn
+                    || member.summary.starting_since.is_some();
+                if start_request.urgent && member.may_be_asked(now) {
                     self.ask(
                         holder,
                         now,
-                        Ruling::EndTurn {
+                        FleetDecision::EndTurn {
                             app: holder,
                             to: app,
                         },
-                        rulings,
+                        decisions,
                     );
                 }
-                (Obstacle::Holder(holder), passing)
+                (BlockedBy::Holder(holder), passing)
             } else if let Some(limit) = self.shortage.filter(|_| !has_room) {
-                let is_shedding =
-                    freeing > 0 || awaits_effect || idle.choose(want.since, now) != Choice::Nobody;
-                (Obstacle::Limit(limit), is_shedding)
+                let is_shedding = freeing > 0
+                    || awaits_effect
+                    || idle.choose(start_request.since, now) != IdleCandidate::Nobody;
+                (BlockedBy::Limit(limit), is_shedding)
             } else if !has_room && running >= max_running {
-                let choice = (want.urgent && freeing == 0).then(|| idle.take(want.since, now));
-                if let Some(Choice::App(victim)) = choice {
+                let choice = (start_request.urgent && freeing == 0)
+                    .then(|| idle.take(start_request.since, now));
+                if let Some(IdleCandidate::App(victim)) = choice {
                     self.ask(
                         victim,
                         now,
-                        Ruling::Yield {
+                        FleetDecision::Yield {
                             app: victim,
                             limit: Limit::MaxRunning,
                             to: Some(app),
                         },
-                        rulings,
+                        decisions,
                     );
                     freeing += 1;
                 }
                 let found = freeing > 0;
                 freeing -= usize::from(found);
                 (
-                    Obstacle::Limit(Limit::MaxRunning),
-                    found || choice == Some(Choice::Soon),
+                    BlockedBy::Limit(Limit::MaxRunning),
+                    found || choice == Some(IdleCandidate::Soon),
                 )
-            } else if takes_slot(&rules) && starting >= max_starting {
+            } else if takes_slot(&settings) && starting >= max_starting {
                 // Its room is kept for it meanwhile.
                 running += usize::from(!has_room);
-                (Obstacle::MaxStarting, true)
+                (BlockedBy::MaxStarting, true)
             } else {
                 running += usize::from(!has_room);
-                starting += usize::from(takes_slot(&rules));
-                if Some(app) == favourite {
+                starting += usize::from(takes_slot(&settings));
+                if Some(app) == preferred {
                     self.favoured_at = Some(now);
                 }
-                rulings.push(Ruling::Start(app));
+                decisions.push(FleetDecision::Start(app));
                 continue;
             };
 
-            let is_limit = matches!(obstacle, Obstacle::Limit(_));
-            let timed_out = self.members[&app].has_timed_out(want, now);
-            if want.urgent
+            let is_limit = matches!(blocked_by, BlockedBy::Limit(_));
+            let timed_out = self.members[&app].has_timed_out(start_request, now);
+            if start_request.urgent
                 && (is_limit && priority == Priority::Low && !passing
                     || timed_out && (is_limit || !passing))
             {
-                rulings.push(Ruling::Refuse(app, obstacle));
+                decisions.push(FleetDecision::Refuse(app, blocked_by));
+                // The holder's own clients have waited as long, and some rival may always wait.
+                if let Some(holder) = holder.filter(|it| self.members[it].summary.ends_turn) {
+                    self.ask(holder, now, FleetDecision::KeepTurn(holder), decisions);
+                }
             } else if self
                 .members
                 .get_mut(&app)
-                .is_some_and(|member| member.obstacle.replace(obstacle) != Some(obstacle))
+                .is_some_and(|member| member.blocked_by.replace(blocked_by) != Some(blocked_by))
             {
-                rulings.push(Ruling::Wait(app, obstacle));
+                decisions.push(FleetDecision::Wait(app, blocked_by));
             }
             // Only these waits can end by the passing of time.
-            waiting |= want.urgent || obstacle == Obstacle::MaxStarting;
+            waiting |= start_request.urgent || blocked_by == BlockedBy::MaxStarting;
         }
         let can_shed = excess.is_some()
             && self
                 .members
                 .values()
-                .any(|member| member.presence.last_active.is_some());
+                .any(|member| member.summary.last_active.is_some());
         (waiting || can_shed).then_some(now + RETRY)
     }
 
     /// The app that an overdue start is most likely waiting for: the latest to want a slot since
     /// that start began. There is one in each `SLOT` at most, so that the others are not starved.
-    fn favourite(&self, now: Instant) -> Option<usize> {
+    fn preferred(&self, now: Instant) -> Option<Id> {
         let starts = self
             .members
             .values()
-            .filter_map(|member| member.presence.starting_since);
+            .filter_map(|member| member.summary.starting_since);
         let overdue = starts.min().filter(|&began| {
             now >= began + SLOT && self.favoured_at.is_none_or(|at| now >= at + SLOT)
         })?;
         self.members
             .iter()
-            .filter(|(_, member)| member.obstacle == Some(Obstacle::MaxStarting))
-            .filter_map(|(&app, member)| Some((member.presence.want?.since, app)))
+            .filter(|(_, member)| member.blocked_by == Some(BlockedBy::MaxStarting))
+            .filter_map(|(&app, member)| Some((member.summary.start_request?.since, app)))
             .max()
             .filter(|&(since, _)| since >= overdue)
             .map(|(_, app)| app)
@@ -228,33 +241,39 @@ impl Fleet {
         self.shed = self
             .shed
             .and_then(|(app, at)| match self.members.get(&app) {
-                Some(member) if member.presence.staying => None,
-                Some(member) if member.presence.awake => Some((app, now)),
+                Some(member) if member.summary.staying => None,
+                Some(member) if member.summary.awake => Some((app, now)),
                 Some(_) | None => (now < at + READING_PERIOD).then_some((app, at)),
             });
         self.shed.is_some()
     }
 
-    fn ask(&mut self, app: usize, now: Instant, ruling: Ruling, rulings: &mut Vec<Ruling>) {
+    fn ask(
+        &mut self,
+        app: Id,
+        now: Instant,
+        decision: FleetDecision<Id>,
+        decisions: &mut Vec<FleetDecision<Id>>,
+    ) {
         if let Some(member) = self.members.get_mut(&app) {
             member.asked_at = Some(now);
-            rulings.push(ruling);
+            decisions.push(decision);
         }
     }
 
     /// For each `exclusive` name, the app that has it or is next: the one that has waited
     /// longest, whatever its priority, so that all get their turn.
-    fn holders(&self) -> HashMap<Arc<str>, usize> {
-        let rank = |member: &Member| {
-            let want = member
-                .presence
-                .want
-                .map(|Want { since, urgent, .. }| (!urgent, since));
-            (!member.presence.awake, want)
+    fn holders(&self) -> HashMap<Arc<str>, Id> {
+        let rank = |member: &Member<Id>| {
+            let start_request = member
+                .summary
+                .start_request
+                .map(|StartRequest { since, urgent, .. }| (!urgent, since));
+            (!member.summary.awake, start_request)
         };
         let mut holders = HashMap::new();
         for (&app, member) in &self.members {
-            if let Some(name) = &member.rules.exclusive {
+            if let Some(name) = &member.settings.exclusive {
                 let holder = holders.entry(name.clone()).or_insert(app);
                 if rank(member) < rank(&self.members[holder]) {
                     *holder = app;
@@ -264,16 +283,17 @@ impl Fleet {
         holders
     }
 
-    fn idle_apps(&self, now: Instant) -> Idlers {
+    fn idle_apps(&self, now: Instant) -> IdleApps<Id> {
         let candidates = self
             .members
             .iter()
             .filter(|(_, member)| member.may_be_asked(now));
-        Idlers::new(candidates.filter_map(|(&app, member)| {
+        IdleApps::new(candidates.filter_map(|(&app, member)| {
             // zso may not have seen yet that it is ready, and has served its one client.
-            let is_starting = member.presence.starting_since.is_some() && !member.rules.keep_awake;
-            let last_active = member.presence.last_active.or(is_starting.then_some(now))?;
-            Some((member.rules.priority, last_active, app))
+            let is_starting =
+                member.summary.starting_since.is_some() && !member.settings.keep_awake;
+            let last_active = member.summary.last_active.or(is_starting.then_some(now))?;
+            Some((member.settings.priority, last_active, app))
         }))
     }
 
@@ -282,7 +302,7 @@ impl Fleet {
         let used = || {
             self.members
                 .values()
-                .map(|member| member.presence.memory)
+                .map(|member| member.summary.memory)
                 .sum::<u64>() as f64
         };
         let limits = &self.limits;
@@ -325,7 +345,7 @@ impl Fleet {
 mod tests {
     use std::num::NonZeroU64;
 
-    use super::super::{Machine, Presence};
+    use super::super::{AppSummary, Machine};
     use super::*;
     use crate::config::{Limits, SelfPreservation};
 
@@ -333,16 +353,16 @@ mod tests {
     fn starts<const N: usize>(limits: Limits, readings: [(u64, f64); N]) -> [bool; N] {
         let mut fleet = Fleet::new(limits, SelfPreservation::default());
         let mut now = Instant::now();
-        let want = Some(Want {
+        let start_request = Some(StartRequest {
             since: now,
             urgent: true,
             incumbent: false,
         });
         fleet.update(
             0,
-            Presence {
-                want,
-                ..Presence::default()
+            AppSummary {
+                start_request,
+                ..AppSummary::default()
             },
             &Arc::default(),
         );
@@ -350,7 +370,7 @@ mod tests {
             now += READING_PERIOD;
             fleet
                 .decide(now, Some(Machine { free_memory, load }))
-                .contains(&Ruling::Start(0))
+                .contains(&FleetDecision::Start(0))
         })
     }
 

@@ -6,113 +6,118 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Announcement, Instance, Phase};
+use super::{Announcement, InstancePolicy, Phase};
 use crate::config::{Hook, Settings};
-use crate::policy::doom::{Doom, Manner};
 use crate::policy::drain::{Drain, Progress};
+use crate::policy::history::Clients;
 use crate::policy::idle::Idle;
-use crate::policy::watch::Clients;
-use crate::policy::{Action, Failure, Notice, Turn, after};
-use crate::protocol::{Connection, Share, Sight, StopReason};
+use crate::policy::stop_request::{StopMode, StopRequest};
+use crate::policy::{Action, Failure, LogEvent, PolicyContext, after};
+use crate::protocol::{Connection, Observation, Share, StopReason};
 
 const SUSPEND_TIMEOUT: Duration = Duration::from_secs(1);
 const FIRST_REMINDER: Duration = Duration::from_millis(500);
 const LAST_REMINDER: Duration = Duration::from_secs(5);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Instance {
-    pub fn condemn(&mut self, doom: Doom, turn: &mut Turn<'_>) {
-        self.thaw(turn);
-        self.doom = Some(self.doom.map_or(doom, |earlier| earlier.merge(doom)));
+impl InstancePolicy {
+    pub fn request_stop(&mut self, stop_request: StopRequest, cx: &mut PolicyContext<'_>) {
+        self.thaw(cx);
+        self.stop_request = Some(
+            self.stop_request
+                .map_or(stop_request, |earlier| earlier.merge(stop_request)),
+        );
         if let Some(drain) = &mut self.drain {
-            drain.look_now(turn.now);
+            drain.observe_now(cx.now);
         }
     }
 
-    /// Calls the doom off, and puts the instance back to work.
-    pub fn pardon(&mut self, turn: &mut Turn<'_>) {
+    /// Cancels the stop request, and puts the instance back to work.
+    pub fn cancel_stop(&mut self, cx: &mut PolicyContext<'_>) {
         if self.is_leaving() {
-            turn.steer(self.lane, Share::NONE);
+            cx.steer(self.lane, Share::NONE);
             self.phase = Phase::Running;
         }
-        (self.doom, self.drain) = (None, None);
+        (self.stop_request, self.drain) = (None, None);
         // One that is pending is taken back when it has been made.
         if self.announcement == Announcement::Made {
-            self.announced(turn);
+            self.announced(cx);
         }
     }
 
     /// Whether others must be told before it stops getting clients, and have not been.
-    pub fn owes_notice(&self, rules: &Settings) -> bool {
+    pub fn owes_announcement(&self, settings: &Settings) -> bool {
         let is_alive = self
             .failure
             .is_none_or(|failure| matches!(failure, Failure::Hung | Failure::Evicted));
         let has_ended = self
-            .doom
-            .is_some_and(|doom| doom.reason == StopReason::Exited);
-        rules.hook(Hook::Draining).is_some()
+            .stop_request
+            .is_some_and(|stop_request| stop_request.reason == StopReason::Exited);
+        settings.hook(Hook::Draining).is_some()
             && matches!(self.phase, Phase::Running)
-            && (is_alive && !has_ended && self.manner() < Manner::Now)
+            && (is_alive && !has_ended && self.mode() < StopMode::Now)
             && self.announcement != Announcement::Made
     }
 
-    pub(super) fn announced(&mut self, turn: &mut Turn<'_>) {
-        self.announcement = if self.doom.is_some() {
+    pub(super) fn announced(&mut self, cx: &mut PolicyContext<'_>) {
+        self.announcement = if self.stop_request.is_some() {
             Announcement::Made
         } else {
             Announcement::None
         };
-        if self.doom.is_none() {
-            turn.hook(self.lane, Hook::Ready, None);
+        if self.stop_request.is_none() {
+            cx.hook(self.lane, Hook::Ready, None);
         }
     }
 
-    /// Takes the next step towards the drain of a doomed instance. `alone` is whether the app
-    /// has no other instance, so that new clients would wait.
-    pub fn leave(&mut self, alone: bool, turn: &mut Turn<'_>) {
-        let Some(doom) = self
-            .doom
+    /// Takes the next step towards the drain of an instance that is to stop. `alone` is whether the
+    /// app has no other instance, so that new clients would wait.
+    pub fn leave(&mut self, alone: bool, cx: &mut PolicyContext<'_>) {
+        let Some(stop_request) = self
+            .stop_request
             .filter(|_| !self.is_leaving() && !self.is_moving())
         else {
             return;
         };
-        if doom.manner == Manner::IfIdle && matches!(self.idle, Idle::Active(_)) {
-            return self.pardon(turn);
+        if stop_request.mode == StopMode::IfIdle && matches!(self.idle, Idle::Active(_)) {
+            return self.cancel_stop(cx);
         }
-        if self.owes_notice(turn.rules) {
+        if self.owes_announcement(cx.settings) {
             if std::mem::replace(&mut self.announcement, Announcement::Pending)
                 == Announcement::None
             {
-                turn.hook(self.lane, Hook::Draining, Some(doom.reason));
+                cx.hook(self.lane, Hook::Draining, Some(stop_request.reason));
             }
             return;
         }
         let serves = alone && self.can_accept() && !self.is_aside;
-        let drain = self.drain.get_or_insert_with(|| Drain::new(turn.now));
-        if serves && drain.can_wait(doom, turn) && !drain.is_calm() {
+        let drain = self.drain.get_or_insert_with(|| Drain::new(cx.now));
+        if serves && drain.can_wait(stop_request, cx) && !drain.is_calm() {
             return;
         }
         drain.has_successor = !alone;
-        turn.steer_away_from(self.lane);
-        drain.begin_attempt(turn.last_steered_to(self.lane), turn.now);
+        cx.steer_away_from(self.lane);
+        drain.begin_attempt(cx.last_steered_to(self.lane), cx.now);
         self.stay();
         self.phase = Phase::Draining;
-        if doom.manner == Manner::IfIdle {
-            self.suspend(turn);
+        if stop_request.mode == StopMode::IfIdle {
+            self.suspend(cx);
         } else {
             self.busy.outdate();
         }
     }
 
     /// Makes its drain one that nothing calls off.
-    pub fn leave_for_good(&mut self, turn: &mut Turn<'_>) {
-        let doom = self.doom.filter(|doom| doom.manner != Manner::IfIdle);
-        let doom = doom.unwrap_or(Doom::requested(Manner::Patient));
-        self.doom = Some(Doom {
+    pub fn leave_for_good(&mut self, cx: &mut PolicyContext<'_>) {
+        let stop_request = self
+            .stop_request
+            .filter(|stop_request| stop_request.mode != StopMode::IfIdle);
+        let stop_request = stop_request.unwrap_or(StopRequest::requested(StopMode::Patient));
+        self.stop_request = Some(StopRequest {
             can_wait: false,
-            ..doom
+            ..stop_request
         });
-        self.leave(true, turn);
+        self.leave(true, cx);
     }
 
     pub(super) fn clients_with(&self, waiting: u32) -> Clients {
@@ -122,74 +127,81 @@ impl Instance {
         }
     }
 
-    fn progress(&mut self, connections: &[Connection], waiting: u32, turn: &Turn<'_>) -> Progress {
-        let occupied = turn.now < self.occupied_until;
-        let accepts = !self.is_aside && self.abandoned_at.is_none_or(|at| turn.now < at);
+    fn progress(
+        &mut self,
+        connections: &[Connection],
+        waiting: u32,
+        cx: &PolicyContext<'_>,
+    ) -> Progress {
+        let occupied = cx.now < self.occupied_until;
+        let accepts = !self.is_aside && self.abandoned_at.is_none_or(|at| cx.now < at);
         let owes = (occupied || accepts).then_some(occupied || waiting > 0);
         let clients = self.clients_with(waiting);
-        match (&mut self.drain, self.doom) {
-            (Some(drain), Some(doom)) => drain.see_leaving(connections, clients, owes, doom, turn),
+        match (&mut self.drain, self.stop_request) {
+            (Some(drain), Some(stop_request)) => {
+                drain.observe_leaving(connections, clients, owes, stop_request, cx)
+            }
             (None, _) | (_, None) => Progress::Waiting,
         }
     }
 
-    fn is_overdue(&self, turn: &Turn<'_>) -> bool {
-        let drain = self.drain.as_ref().zip(self.doom);
-        drain.is_some_and(|(drain, doom)| drain.is_overdue(doom, turn))
+    fn is_overdue(&self, cx: &PolicyContext<'_>) -> bool {
+        let drain = self.drain.as_ref().zip(self.stop_request);
+        drain.is_some_and(|(drain, stop_request)| drain.is_overdue(stop_request, cx))
     }
 
     /// Whether its own work could still keep it.
     fn heeds_busy(&self) -> bool {
-        self.is_ready() && self.doom.is_some_and(Doom::is_automatic)
+        self.is_ready() && self.stop_request.is_some_and(StopRequest::is_automatic)
     }
 
-    /// When its drain needs a look at the connections.
+    /// When its drain needs an observation at the connections.
     pub(super) fn drain_at(&self) -> Option<Instant> {
         let deadline = self.drain.as_ref().map(Drain::deadline);
-        if self.doom.is_none() || self.is_leaving() && self.heeds_busy() {
+        if self.stop_request.is_none() || self.is_leaving() && self.heeds_busy() {
             self.busy.defer(deadline)
         } else {
             deadline
         }
     }
 
-    pub(super) fn see_draining(
+    pub(super) fn observe_draining(
         &mut self,
         connections: &[Connection],
-        sight: &Sight,
+        observation: &Observation,
         alone: bool,
         last: bool,
-        turn: &mut Turn<'_>,
+        cx: &mut PolicyContext<'_>,
     ) {
-        let (lane, waiting) = (self.lane, sight.waiting(self.lane));
-        let progress = self.progress(connections, waiting, turn);
-        let is_awaited = alone && sight.waiting(!lane) > 0;
+        let (lane, waiting) = (self.lane, observation.waiting(self.lane));
+        let progress = self.progress(connections, waiting, cx);
+        let is_awaited = alone && observation.waiting(!lane) > 0;
         let has_client = is_awaited || !matches!(progress, Progress::Handshaking | Progress::Done);
-        if self.manner() == Manner::IfIdle && has_client {
-            self.pardon(turn);
-            return self.touch(turn);
+        if self.mode() == StopMode::IfIdle && has_client {
+            self.cancel_stop(cx);
+            return self.touch(cx);
         }
-        let is_overdue = self.is_overdue(turn);
+        let is_overdue = self.is_overdue(cx);
         // Each client that it took now would have a whole `drainTimeout` of its own.
         if last && is_overdue && waiting > 0 && matches!(progress, Progress::Overdue(_)) {
-            turn.act(Action::Refuse {
+            cx.act(Action::Refuse {
                 lane,
                 address: None,
             });
         }
         let can_return = alone && self.can_accept() && self.is_movable() && !self.is_aside;
-        let (Some(drain), Some(doom)) = (&mut self.drain, self.doom) else {
+        let (Some(drain), Some(stop_request)) = (&mut self.drain, self.stop_request) else {
             return;
         };
         match progress {
-            Progress::Done => return self.finish_drain(!is_overdue, alone, turn),
-            Progress::Stuck if can_return && drain.can_wait(doom, turn) => {
-                drain.call_off(turn.now);
+            Progress::Done => return self.finish_drain(!is_overdue, alone, cx),
+            Progress::Stuck if can_return && drain.can_wait(stop_request, cx) => {
+                drain.call_off(cx.now);
                 self.phase = Phase::Running;
             }
-            Progress::Overdue(connections) if is_awaited && doom.can_wait => {
+            Progress::Overdue(connections) if is_awaited && stop_request.can_wait => {
                 if !std::mem::replace(&mut drain.is_reported, true) {
-                    turn.act(Action::Tell(lane, Notice::Overdue { connections }));
+                    cx.act(Action::Log(lane, LogEvent::Overdue { connections }));
                 }
             }
             Progress::Waiting | Progress::Handshaking | Progress::Stuck | Progress::Overdue(_) => {}
@@ -198,104 +210,107 @@ impl Instance {
     }
 
     /// `in_time` is whether all its clients have finished, any of whom may have begun a job.
-    fn finish_drain(&mut self, in_time: bool, alone: bool, turn: &mut Turn<'_>) {
-        if !self.heeds_busy() || self.busy.is_free(in_time, self.lane, turn) {
-            self.suspend(turn);
+    fn finish_drain(&mut self, in_time: bool, alone: bool, cx: &mut PolicyContext<'_>) {
+        if !self.heeds_busy() || self.busy.is_free(in_time, self.lane, cx) {
+            self.suspend(cx);
         } else if self.busy.is_busy() && alone {
             // New clients cannot wait for the job.
-            self.pardon(turn);
+            self.cancel_stop(cx);
         }
     }
 
-    /// A running app could accept between the last look and the signal; a suspended one cannot.
-    fn suspend(&mut self, turn: &mut Turn<'_>) {
-        self.drain.iter_mut().for_each(Drain::end_cursory);
+    /// A running app could accept between the last observation and the signal; a suspended one
+    /// cannot.
+    fn suspend(&mut self, cx: &mut PolicyContext<'_>) {
+        self.drain.iter_mut().for_each(Drain::end_partial);
         self.phase = Phase::Suspending {
-            since: turn.now,
+            since: cx.now,
             still: false,
         };
-        self.glance_at = turn.backoff(turn.now, SUSPEND_TIMEOUT);
-        turn.act(Action::Suspend(self.lane));
+        self.poll_queues_at = cx.backoff(cx.now, SUSPEND_TIMEOUT);
+        cx.act(Action::Suspend(self.lane));
     }
 
     /// Takes in whether every process has stopped. One may be unable to, in a slow system call.
-    pub(super) fn suspended(&mut self, all: bool, turn: &mut Turn<'_>) {
-        let is_overdue = self.is_overdue(turn);
+    pub(super) fn suspended(&mut self, all: bool, cx: &mut PolicyContext<'_>) {
+        let is_overdue = self.is_overdue(cx);
         if let Phase::Suspending { since, still } = &mut self.phase {
-            let timed_out = turn.now >= *since + SUSPEND_TIMEOUT;
+            let timed_out = cx.now >= *since + SUSPEND_TIMEOUT;
             *still = all || timed_out && is_overdue;
             if !*still && timed_out {
-                self.resume(Progress::Waiting, turn);
+                self.resume(Progress::Waiting, cx);
             }
         }
     }
 
-    pub(super) fn see_still(
+    pub(super) fn observe_suspended(
         &mut self,
         connections: &[Connection],
         waiting: u32,
         last: bool,
-        turn: &mut Turn<'_>,
+        cx: &mut PolicyContext<'_>,
     ) {
-        let progress = self.progress(connections, waiting, turn);
+        let progress = self.progress(connections, waiting, cx);
         if progress != Progress::Done {
-            return self.resume(progress, turn);
+            return self.resume(progress, cx);
         }
         // The next instance would not take those of an address that this one ignores.
-        let gives_up = waiting > 0 && self.is_overdue(turn);
-        let has_had_time = self.is_ready() && !self.is_abandoned() && self.manner() < Manner::Now;
+        let gives_up = waiting > 0 && self.is_overdue(cx);
+        let has_had_time = self.is_ready() && !self.is_abandoned() && self.mode() < StopMode::Now;
         for (address, stall) in self.stalls.iter().enumerate().filter(|_| gives_up) {
-            if last || has_had_time && stall.is_ignored(turn.now) {
-                turn.act(Action::Refuse {
+            if last || has_had_time && stall.is_ignored(cx.now) {
+                cx.act(Action::Refuse {
                     lane: self.lane,
                     address: Some(address),
                 });
             }
         }
-        let drain = self.drain.as_ref().zip(self.doom);
-        if let Some(cut) = drain.and_then(|(drain, doom)| drain.cut(connections, doom, turn)) {
-            turn.act(Action::Tell(self.lane, Notice::Cut(cut)));
+        let drain = self.drain.as_ref().zip(self.stop_request);
+        if let Some(cut) =
+            drain.and_then(|(drain, stop_request)| drain.cut(connections, stop_request, cx))
+        {
+            cx.act(Action::Log(self.lane, LogEvent::Cut(cut)));
         }
         self.phase = Phase::Stopping {
-            since: turn.now,
+            since: cx.now,
             remind_after: Some(FIRST_REMINDER),
             killed: false,
         };
-        turn.act(Action::Signal(self.lane));
+        cx.act(Action::Signal(self.lane));
     }
 
-    fn resume(&mut self, progress: Progress, turn: &mut Turn<'_>) {
+    fn resume(&mut self, progress: Progress, cx: &mut PolicyContext<'_>) {
         self.phase = Phase::Draining;
         // A handshake that is never completed is no client.
-        if self.manner() == Manner::IfIdle && progress != Progress::Handshaking {
-            self.pardon(turn);
-            self.touch(turn);
+        if self.mode() == StopMode::IfIdle && progress != Progress::Handshaking {
+            self.cancel_stop(cx);
+            self.touch(cx);
         }
-        turn.act(Action::Resume(self.lane));
+        cx.act(Action::Resume(self.lane));
     }
 
     /// An app that is stopping by itself accepts no more, and needs no signal.
-    pub(super) fn stop_by_itself(&mut self, turn: &mut Turn<'_>) {
+    pub(super) fn stop_by_itself(&mut self, cx: &mut PolicyContext<'_>) {
         self.says_stopping = true;
         if let Phase::Running = self.phase {
-            self.condemn(Doom::new(StopReason::Exited, Manner::Firm), turn);
+            self.request_stop(StopRequest::new(StopReason::Exited, StopMode::Firm), cx);
             self.stay();
-            turn.steer_away_from(self.lane);
+            cx.steer_away_from(self.lane);
             self.phase = Phase::Stopping {
-                since: turn.now,
+                since: cx.now,
                 remind_after: None,
                 killed: false,
             };
         }
     }
 
-    pub(super) fn see_stopping(&mut self, turn: &mut Turn<'_>) {
+    pub(super) fn observe_stopping(&mut self, cx: &mut PolicyContext<'_>) {
         let Phase::Stopping { since, .. } = self.phase else {
             return;
         };
         let is_due = self
-            .kill_at(since, turn.rules)
-            .is_some_and(|at| turn.now >= at);
+            .kill_at(since, cx.settings)
+            .is_some_and(|at| cx.now >= at);
         let Phase::Stopping {
             remind_after,
             killed,
@@ -305,24 +320,24 @@ impl Instance {
             return;
         };
         if is_due {
-            // Again at each look: a process may have forked as it was killed.
-            turn.act(Action::Kill(self.lane));
+            // Again at each observation: a process may have forked as it was killed.
+            cx.act(Action::Kill(self.lane));
             if !std::mem::replace(killed, true) {
-                turn.act(Action::Tell(self.lane, Notice::Killed));
+                cx.act(Action::Log(self.lane, LogEvent::Killed));
             }
-        } else if turn.has_passed(since, *remind_after) {
+        } else if cx.has_passed(since, *remind_after) {
             *remind_after = remind_after
                 .map(|after| after * 2)
                 .filter(|&after| after < LAST_REMINDER);
-            turn.act(Action::Remind(self.lane));
+            cx.act(Action::Remind(self.lane));
         }
     }
 
-    pub(super) fn kill_at(&self, since: Instant, rules: &Settings) -> Option<Instant> {
-        let at =
-            after(since, rules.stop_timeout).map(|at| self.extended_to.map_or(at, |to| to.max(at)));
+    pub(super) fn kill_at(&self, since: Instant, settings: &Settings) -> Option<Instant> {
+        let at = after(since, settings.stop_timeout)
+            .map(|at| self.extended_to.map_or(at, |to| to.max(at)));
         at.into_iter()
-            .chain((self.manner() == Manner::Abort).then_some(since + ABORT_TIMEOUT))
+            .chain((self.mode() == StopMode::Abort).then_some(since + ABORT_TIMEOUT))
             .min()
     }
 }

@@ -1,33 +1,35 @@
 //! The life of one instance, from its start to the end of its last process.
 //!
-//! This file has its phases and what each piece of news does to them. `starting`, `running`
-//! and `leaving` say what a look does in each phase, `moving` takes it to the other lane, and
-//! `trouble` finds its failures.
+//! This file has its phases and what each event does to them. `starting`, `running`
+//! and `leaving` say what an observation does in each phase, `moving` takes it to the other lane,
+//! and `failures` finds its failures.
 
+mod failures;
 mod leaving;
 mod moving;
 mod running;
 mod starting;
-mod trouble;
 
 use std::time::{Duration, Instant};
 
-use self::moving::Mobility;
 use super::busy::Busy;
-use super::doom::{Doom, Manner};
 use super::drain::Drain;
+use super::history::Handshakes;
 use super::idle::Idle;
-use super::lease::{Lease, Standing};
+use super::lease::{Lease, LeaseState};
 use super::recycle::{LONGEST_BATCH, Recycle};
 use super::stall::Stall;
-use super::{Action, Failure, Gate, News, Notice, Turn, after, earliest};
+use super::stop_request::{StopMode, StopRequest};
+use super::{
+    AcceptLimit, Action, Failure, InstanceEvent, LogEvent, PolicyContext, after, earliest,
+};
 use crate::config::Settings;
-use crate::protocol::{AppState, Lane, Sight, StopReason};
+use crate::protocol::{AppState, Lane, Observation, StopReason};
 
-/// The longest times between two looks at the queues.
-const GLANCE_STARTING: Duration = Duration::from_millis(50);
-const GLANCE_BUSY: Duration = Duration::from_millis(250);
-const GLANCE_QUIET: Duration = Duration::from_secs(5);
+/// The longest times between two observations of the queues.
+const POLL_STARTING: Duration = Duration::from_millis(50);
+const POLL_BUSY: Duration = Duration::from_millis(250);
+const POLL_QUIET: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 enum Phase {
@@ -36,7 +38,7 @@ enum Phase {
     Frozen,
     /// New clients are steered away.
     Draining,
-    /// The drain has ended, and the processes are told to stand still for a last look.
+    /// The drain has ended, and the processes are told to stand still for a last observation.
     Suspending {
         since: Instant,
         still: bool,
@@ -49,7 +51,7 @@ enum Phase {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Exit {
+struct ExitReport {
     clean: bool,
     gone: bool,
 }
@@ -63,45 +65,60 @@ enum Announcement {
 }
 
 #[derive(Debug)]
-pub struct Instance {
+enum MoveState {
+    Settled,
+    /// New clients go to the other lane, and it takes the last ones of its own.
+    Preparing {
+        since: Instant,
+        observe_at: Instant,
+        /// `None` if no client has been steered to its lane lately.
+        handshakes: Option<Handshakes>,
+    },
+    Moving,
+    /// A move has failed.
+    Immovable,
+}
+
+#[derive(Debug)]
+pub struct InstancePolicy {
     lane: Lane,
     phase: Phase,
     pub began: Instant,
     pub ready_at: Option<Instant>,
     /// Set in every phase from `Draining` on.
-    pub doom: Option<Doom>,
+    pub stop_request: Option<StopRequest>,
     /// Set from `Draining` on, and in `Running` while it waits for a calm moment.
     drain: Option<Drain>,
-    mobility: Mobility,
+    move_state: MoveState,
     pub has_moved: bool,
     /// It does not have its lane yet: see [`Action::StartAside`].
     pub is_aside: bool,
     pub failure: Option<Failure>,
     /// The breaker has been told that it did well.
     pub credited: bool,
-    pub gate: Gate,
+    pub gate: AcceptLimit,
     announcement: Announcement,
     /// From this time on it is taken to accept nothing more, and its queue is left to the next.
     abandoned_at: Option<Instant>,
     /// The time that it has asked for, to start or to stop.
     extended_to: Option<Instant>,
-    /// What no look has followed yet: an exit, the sign of readiness, a `shutdown`.
-    exit: Option<Exit>,
+    /// What no observation has followed yet: an exit, the sign of readiness, a `shutdown`.
+    exit: Option<ExitReport>,
     signed: bool,
     shut: bool,
-    /// It has sent `STOPPING=1`, perhaps before a look showed it to be ready.
+    /// It has sent `STOPPING=1`, perhaps before an observation showed it to be ready.
     says_stopping: bool,
     /// Unless it accepts a connection by then, it has ended, well or with this failure.
-    doubt: Option<(Instant, Option<Failure>)>,
+    suspicion: Option<(Instant, Option<Failure>)>,
     /// Until when it may still be working on what it has, though zso can see nothing.
     occupied_until: Instant,
     /// No freeze is tried before this time.
     unfrozen_until: Instant,
-    glance_at: Instant,
+    poll_queues_at: Instant,
     idle: Idle,
     /// The fleet wants its room, if it is idle.
     asked_to_yield: bool,
-    /// What its processes last weighed.
+    /// The memory that its processes last used.
     pub memory: u64,
     recycle: Recycle,
     busy: Busy,
@@ -110,13 +127,17 @@ pub struct Instance {
     stalls: Vec<Stall>,
 }
 
-impl Instance {
+fn idle_timeout(settings: &Settings) -> Option<Duration> {
+    settings.idle_timeout.filter(|_| !settings.keep_awake)
+}
+
+impl InstancePolicy {
     pub fn state(&self) -> AppState {
         match self.phase {
             Phase::Starting => AppState::Starting,
             Phase::Running
                 if self.announcement == Announcement::None
-                    && (self.doom.is_none() || self.drain.is_none()) =>
+                    && (self.stop_request.is_none() || self.drain.is_none()) =>
             {
                 AppState::Running
             }
@@ -156,7 +177,7 @@ impl Instance {
 
     /// Whether it is giving up its turn under `exclusive`, and could still keep it.
     pub fn ends_turn(&self) -> bool {
-        self.doom.is_some_and(Doom::ends_turn) && self.can_accept()
+        self.stop_request.is_some_and(StopRequest::ends_turn) && self.can_accept()
     }
 
     pub fn is_busy(&self) -> bool {
@@ -171,158 +192,161 @@ impl Instance {
         self.idle.last_active()
     }
 
-    pub fn standing(&self) -> Option<Standing> {
+    pub fn lease_state(&self) -> Option<LeaseState> {
         self.lease
             .filter(|_| matches!(self.phase, Phase::Running))
-            .map(|lease| lease.standing)
+            .map(|lease| lease.lease_state)
     }
 
     pub fn has_expired(&self) -> bool {
-        self.standing() == Some(Standing::Expired)
+        self.lease_state() == Some(LeaseState::Expired)
     }
 
-    /// Returns whether the news calls for a look.
-    pub fn hear(&mut self, news: News, turn: &mut Turn<'_>) -> bool {
-        match news {
-            News::Arrived { clients } => self.arrive(clients, turn),
-            News::Suspended { all } => self.suspended(all, turn),
-            News::Extend(time) => self.extended_to = self.extended_to.max(Some(turn.now + time)),
-            News::Busy(busy) => self.busy.hear(busy, turn.now),
-            News::Healthy(healthy) => {
+    /// Returns whether the event calls for an observation.
+    pub fn on_event(&mut self, event: InstanceEvent, cx: &mut PolicyContext<'_>) -> bool {
+        match event {
+            InstanceEvent::Arrived { clients } => self.arrive(clients, cx),
+            InstanceEvent::Suspended { all } => self.suspended(all, cx),
+            InstanceEvent::Extend(time) => {
+                self.extended_to = self.extended_to.max(Some(cx.now + time))
+            }
+            InstanceEvent::Busy(busy) => self.busy.on_event(busy, cx.now),
+            InstanceEvent::Healthy(healthy) => {
                 self.has_passed_check |= healthy;
-                if let (Some(lease), Some(health)) = (&mut self.lease, &turn.rules.health) {
-                    lease.hear(healthy, turn.now, health);
+                if let (Some(lease), Some(health)) = (&mut self.lease, &cx.settings.health) {
+                    lease.on_event(healthy, cx.now, health);
                 }
             }
-            News::Weighed { bytes } => self.memory = bytes,
-            News::Ready => self.signed = true,
-            News::Exited { clean, gone } => {
-                self.exit = Some(Exit {
+            InstanceEvent::Memory { bytes } => self.memory = bytes,
+            InstanceEvent::Ready => self.signed = true,
+            InstanceEvent::Exited { clean, gone } => {
+                self.exit = Some(ExitReport {
                     clean: clean && self.exit.is_none_or(|exit| exit.clean),
                     gone,
                 });
             }
-            News::Shut => self.shut = true,
-            News::Unreachable => self.cast_doubt(Some(Failure::Unreachable), turn.now),
-            News::Stopping => self.stop_by_itself(turn),
-            News::Announced => self.announced(turn),
+            InstanceEvent::Shut => self.shut = true,
+            InstanceEvent::Unreachable => self.suspect(Some(Failure::Unreachable), cx.now),
+            InstanceEvent::Stopping => self.stop_by_itself(cx),
+            InstanceEvent::Announced => self.announced(cx),
         }
         !matches!(
-            news,
-            News::Arrived { .. }
-                | News::Suspended { .. }
-                | News::Extend(_)
-                | News::Healthy(_)
-                | News::Weighed { .. }
+            event,
+            InstanceEvent::Arrived { .. }
+                | InstanceEvent::Suspended { .. }
+                | InstanceEvent::Extend(_)
+                | InstanceEvent::Healthy(_)
+                | InstanceEvent::Memory { .. }
         )
     }
 
-    /// Moves on by what a look has shown. Returns why it ended, if no process is left.
+    /// Moves on by what an observation has shown. Returns why it ended, if no process is left.
     /// `alone` is whether the app has no other instance, and `last` whether none will follow.
-    pub fn see(
+    pub fn observe(
         &mut self,
-        sight: &Sight,
+        observation: &Observation,
         alone: bool,
         last: bool,
-        turn: &mut Turn<'_>,
+        cx: &mut PolicyContext<'_>,
     ) -> Option<StopReason> {
         let lane = self.lane;
-        let waiting = sight.waiting(lane);
-        let connections = sight
+        let waiting = observation.waiting(lane);
+        let connections = observation
             .connections
             .as_ref()
             .map(|connections| &*connections[lane]);
-        self.see_queues(sight, alone, turn);
-        self.see_readiness(sight, turn);
-        if let Some(reason) = self.see_exit(sight, turn) {
+        self.observe_queues(observation, alone, cx);
+        self.observe_readiness(observation, cx);
+        if let Some(reason) = self.observe_exit(observation, cx) {
             let clients = self.recycle.clients.saturating_sub(waiting.into());
-            turn.act(Action::Tell(lane, Notice::Ended { reason, clients }));
+            cx.act(Action::Log(lane, LogEvent::Ended { reason, clients }));
             return Some(reason);
         }
         if !self.is_stopping() && self.failure.is_none() {
-            self.see_trouble(connections, waiting, turn);
+            self.observe_failures(connections, waiting, cx);
         }
 
         // One that was told to leave as it started still has to serve its queue.
         if matches!(self.phase, Phase::Draining) && !self.is_ready() && waiting > 0 {
-            self.see_starting(turn);
+            self.observe_starting(cx);
         }
         match (&self.phase, connections) {
-            (Phase::Starting, _) => self.see_starting(turn),
-            (Phase::Running, connections) => self.see_running(connections, waiting, alone, turn),
-            (Phase::Frozen, _) => self.see_frozen(turn),
+            (Phase::Starting, _) => self.observe_starting(cx),
+            (Phase::Running, connections) => self.observe_running(connections, waiting, alone, cx),
+            (Phase::Frozen, _) => self.observe_frozen(cx),
             (Phase::Draining, Some(connections)) => {
-                self.see_draining(connections, sight, alone, last, turn)
+                self.observe_draining(connections, observation, alone, last, cx)
             }
             (Phase::Suspending { still: true, .. }, Some(connections)) => {
-                self.see_still(connections, waiting, last, turn)
+                self.observe_suspended(connections, waiting, last, cx)
             }
-            (Phase::Suspending { still: false, .. }, _) => turn.act(Action::Suspend(lane)),
-            (Phase::Stopping { .. }, _) => self.see_stopping(turn),
+            (Phase::Suspending { still: false, .. }, _) => cx.act(Action::Suspend(lane)),
+            (Phase::Stopping { .. }, _) => self.observe_stopping(cx),
             (Phase::Draining | Phase::Suspending { still: true, .. }, None) => {}
         }
 
-        self.glance_at = match self.phase {
-            Phase::Starting => turn.backoff(self.began, GLANCE_STARTING),
-            Phase::Running | Phase::Draining if waiting > 0 => {
-                turn.backoff(self.began, GLANCE_BUSY)
-            }
-            Phase::Running | Phase::Frozen | Phase::Draining => {
-                turn.backoff(self.began, GLANCE_QUIET)
-            }
+        self.poll_queues_at = match self.phase {
+            Phase::Starting => cx.backoff(self.began, POLL_STARTING),
+            Phase::Running | Phase::Draining if waiting > 0 => cx.backoff(self.began, POLL_BUSY),
+            Phase::Running | Phase::Frozen | Phase::Draining => cx.backoff(self.began, POLL_QUIET),
             Phase::Suspending { since, .. } | Phase::Stopping { since, .. } => {
-                turn.backoff(since, GLANCE_BUSY)
+                cx.backoff(since, POLL_BUSY)
             }
         };
         None
     }
 
     /// When the connections must be looked at next.
-    pub fn census_at(&self, alone: bool, rules: &Settings) -> Option<Instant> {
-        let trouble = self.trouble_at(rules);
+    pub fn poll_connections_at(&self, alone: bool, settings: &Settings) -> Option<Instant> {
+        let failures = self.failure_deadline(settings);
         match &self.phase {
-            Phase::Starting => trouble,
+            Phase::Starting => failures,
             Phase::Running => earliest([
-                trouble,
-                self.busy.defer(self.rest_at(alone, rules)),
+                failures,
+                self.busy.defer(self.rest_at(alone, settings)),
                 self.drain_at(),
                 self.move_at(),
             ]),
-            Phase::Draining => earliest([trouble, self.drain_at()]),
+            Phase::Draining => earliest([failures, self.drain_at()]),
             Phase::Suspending { since, still, .. } => still.then_some(*since),
             Phase::Frozen | Phase::Stopping { .. } => None,
         }
     }
 
     /// When it must be looked at next.
-    pub fn deadline(&self, alone: bool, rules: &Settings) -> Option<Instant> {
+    pub fn deadline(&self, alone: bool, settings: &Settings) -> Option<Instant> {
         let limit = match self.phase {
-            Phase::Starting => self.start_deadline(rules),
+            Phase::Starting => self.start_deadline(settings),
             Phase::Running => self.lease.map(|lease| lease.deadline()),
             Phase::Frozen => {
-                let idle = after(self.last_active(), running::idle_timeout(rules));
-                return earliest([idle, after(self.began, rules.max_age)]);
+                let idle = after(self.last_active(), idle_timeout(settings));
+                return earliest([idle, after(self.began, settings.max_age)]);
             }
             Phase::Stopping {
                 since,
                 killed: false,
                 ..
-            } => self.kill_at(since, rules),
+            } => self.kill_at(since, settings),
             Phase::Draining | Phase::Suspending { .. } | Phase::Stopping { .. } => None,
         };
-        earliest([Some(self.glance_at), self.census_at(alone, rules), limit])
+        earliest([
+            Some(self.poll_queues_at),
+            self.poll_connections_at(alone, settings),
+            limit,
+        ])
     }
 
     /// How long its arrivals may go unread.
-    pub fn batch(&self, now: Instant, rules: &Settings) -> Duration {
-        if self.doom.is_some() {
+    pub fn batch(&self, now: Instant, settings: &Settings) -> Duration {
+        if self.stop_request.is_some() {
             LONGEST_BATCH
         } else {
-            self.recycle.batch(now, rules)
+            self.recycle.batch(now, settings)
         }
     }
 
-    fn manner(&self) -> Manner {
-        self.doom.map_or(Manner::IfIdle, |doom| doom.manner)
+    fn mode(&self) -> StopMode {
+        self.stop_request
+            .map_or(StopMode::IfIdle, |stop_request| stop_request.mode)
     }
 }

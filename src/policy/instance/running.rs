@@ -3,40 +3,36 @@
 
 use std::time::{Duration, Instant};
 
-use super::{GLANCE_BUSY, GLANCE_QUIET, Instance, Phase};
+use super::{InstancePolicy, POLL_BUSY, POLL_QUIET, Phase, idle_timeout};
 use crate::config::Settings;
-use crate::policy::doom::{Doom, Manner};
 use crate::policy::drain::Drain;
 use crate::policy::idle::Idle;
 use crate::policy::lease::Lease;
-use crate::policy::{Action, Depth, Turn, after, earliest};
-use crate::protocol::{Connection, Sight, StopReason};
+use crate::policy::stop_request::{StopMode, StopRequest};
+use crate::policy::{Action, ObserveDepth, PolicyContext, after, earliest};
+use crate::protocol::{Connection, Observation, StopReason};
 
 /// How long an app is taken to work on a datagram that it has read.
 const DATAGRAM_WORK: Duration = Duration::from_millis(250);
 
-pub(super) fn idle_timeout(rules: &Settings) -> Option<Duration> {
-    rules.idle_timeout.filter(|_| !rules.keep_awake)
-}
-
-impl Instance {
+impl InstancePolicy {
     /// A client has been there, or a user wants the instance awake.
-    pub fn touch(&mut self, turn: &mut Turn<'_>) {
-        self.thaw(turn);
-        self.idle = Idle::Active(turn.now);
+    pub fn touch(&mut self, cx: &mut PolicyContext<'_>) {
+        self.thaw(cx);
+        self.idle = Idle::Active(cx.now);
         self.asked_to_yield = false;
         self.busy.outdate();
     }
 
-    pub(super) fn thaw(&mut self, turn: &mut Turn<'_>) {
+    pub(super) fn thaw(&mut self, cx: &mut PolicyContext<'_>) {
         if let Phase::Frozen = self.phase {
-            (self.phase, self.glance_at) = (Phase::Running, turn.now + GLANCE_BUSY);
-            turn.act(Action::Resume(self.lane));
+            (self.phase, self.poll_queues_at) = (Phase::Running, cx.now + POLL_BUSY);
+            cx.act(Action::Resume(self.lane));
         }
     }
 
-    pub fn ask_to_yield(&mut self, turn: &mut Turn<'_>) {
-        self.thaw(turn);
+    pub fn ask_to_yield(&mut self, cx: &mut PolicyContext<'_>) {
+        self.thaw(cx);
         self.asked_to_yield = true;
     }
 
@@ -44,83 +40,90 @@ impl Instance {
         self.asked_to_yield && !self.is_busy()
     }
 
-    /// Dooms it for a reason of zso's own, unless it has work.
-    pub fn condemn_if_free(&mut self, doom: Doom, turn: &mut Turn<'_>) {
-        self.thaw(turn);
+    /// Requests its stop for a reason of zso's own, unless it has work.
+    pub fn request_stop_if_free(&mut self, stop_request: StopRequest, cx: &mut PolicyContext<'_>) {
+        self.thaw(cx);
         if !self.is_ready()
             || self
                 .busy
-                .is_free(doom.manner == Manner::IfIdle, self.lane, turn)
+                .is_free(stop_request.mode == StopMode::IfIdle, self.lane, cx)
         {
-            self.condemn(doom, turn);
+            self.request_stop(stop_request, cx);
         }
     }
 
-    pub fn glance_soon(&mut self, turn: &Turn<'_>) {
-        let soon = turn.backoff(self.ready_at.unwrap_or(self.began), GLANCE_BUSY);
-        self.glance_at = self.glance_at.min(soon);
+    pub fn poll_queues_soon(&mut self, cx: &PolicyContext<'_>) {
+        let soon = cx.backoff(self.ready_at.unwrap_or(self.began), POLL_BUSY);
+        self.poll_queues_at = self.poll_queues_at.min(soon);
     }
 
     pub fn renew_lease(&mut self) {
         self.lease = None;
     }
 
-    pub(super) fn arrive(&mut self, clients: u32, turn: &mut Turn<'_>) {
-        self.touch(turn);
+    pub(super) fn arrive(&mut self, clients: u32, cx: &mut PolicyContext<'_>) {
+        self.touch(cx);
         // The next client often comes because the first has been served.
-        self.glance_at = self.glance_at.min(if self.is_ready() {
-            turn.now + GLANCE_BUSY
+        self.poll_queues_at = self.poll_queues_at.min(if self.is_ready() {
+            cx.now + POLL_BUSY
         } else {
-            turn.now
+            cx.now
         });
-        if self.recycle.count(clients, turn) && self.doom.is_none() {
-            self.drain = Some(Drain::for_recycle(turn.now, true));
-            self.recycle_now(turn);
-            // The drain begins at once, and not after a look, or a fast app would overshoot.
-            if turn.front() == self.lane && !turn.closed[!self.lane] {
-                self.leave(true, turn);
+        if self.recycle.count(clients, cx) && self.stop_request.is_none() {
+            self.drain = Some(Drain::for_recycle(cx.now, true));
+            self.recycle_now(cx);
+            // The drain begins at once, and not after an observation, or a fast app would
+            // overshoot.
+            if cx.front() == self.lane && !cx.closed[!self.lane] {
+                self.leave(true, cx);
             }
         }
     }
 
-    pub(super) fn see_queues(&mut self, sight: &Sight, alone: bool, turn: &mut Turn<'_>) {
-        self.stalls.resize(sight.queues.len(), Default::default());
+    pub(super) fn observe_queues(
+        &mut self,
+        observation: &Observation,
+        alone: bool,
+        cx: &mut PolicyContext<'_>,
+    ) {
+        self.stalls
+            .resize(observation.queues.len(), Default::default());
         // Where zso accepts, it leaves the other lane's clients there until it can pass them on.
         let takes_both = alone
-            && turn.rules.handoff.zso_accepts()
-            && turn.front() == self.lane
+            && cx.settings.handoff.zso_accepts()
+            && cx.front() == self.lane
             && !self.is_leaving();
-        for (index, queues) in sight.queues.iter().enumerate() {
+        for (index, queues) in observation.queues.iter().enumerate() {
             let mut queue = queues[self.lane];
             if takes_both {
                 queue.waiting += queues[!self.lane].waiting;
                 queue.moved |= queues[!self.lane].moved;
             }
-            self.stalls[index].see(queue, turn.now);
+            self.stalls[index].observe(queue, cx.now);
             if queue.blind || queue.waiting > 0 {
-                self.touch(turn);
+                self.touch(cx);
             }
             if queue.moved {
-                self.doubt = None;
+                self.suspicion = None;
             }
             if queue.moved && queue.datagrams {
-                self.occupied_until = self.occupied_until.max(turn.now + DATAGRAM_WORK);
+                self.occupied_until = self.occupied_until.max(cx.now + DATAGRAM_WORK);
             }
         }
     }
 
-    pub(super) fn see_running(
+    pub(super) fn observe_running(
         &mut self,
         connections: Option<&[Connection]>,
         waiting: u32,
         alone: bool,
-        turn: &mut Turn<'_>,
+        cx: &mut PolicyContext<'_>,
     ) {
-        let rules = turn.rules;
-        self.lease = rules.health.as_ref().map(|health| {
-            let mut lease = self.lease.unwrap_or(Lease::new(turn.now, health));
-            if lease.advance(turn.now, health) {
-                turn.act(Action::CheckHealth(self.lane));
+        let settings = cx.settings;
+        self.lease = settings.health.as_ref().map(|health| {
+            let mut lease = self.lease.unwrap_or(Lease::new(cx.now, health));
+            if lease.advance(cx.now, health) {
+                cx.act(Action::CheckHealth(self.lane));
             }
             lease
         });
@@ -129,27 +132,27 @@ impl Instance {
         };
         let idle_for = self
             .idle
-            .see(connections, rules.quiet_timeout, turn.now)
+            .observe(connections, settings.quiet_timeout, cx.now)
             .filter(|_| waiting == 0);
         if idle_for.is_none() {
-            self.touch(turn);
+            self.touch(cx);
         }
-        let is_settled = self.doom.is_none() && turn.front() == self.lane;
+        let is_settled = self.stop_request.is_none() && cx.front() == self.lane;
         if is_settled {
-            self.recycle.see(connections, waiting, self.began, turn);
-            if self.recycle.is_due() && !rules.overlap {
-                (self.drain).get_or_insert_with(|| Drain::for_recycle(turn.now, false));
+            self.recycle.observe(connections, waiting, self.began, cx);
+            if self.recycle.is_due() && !settings.overlap {
+                (self.drain).get_or_insert_with(|| Drain::for_recycle(cx.now, false));
             } else {
                 self.drain = None;
             }
         }
-        let (doom, clients) = (
-            self.doom.unwrap_or(self.recycle_doom(rules)),
+        let (stop_request, clients) = (
+            self.stop_request.unwrap_or(self.recycle_request(settings)),
             self.clients_with(waiting),
         );
         let may_steer = self.drain.as_mut().is_none_or(|drain| {
-            drain.see_serving(connections, clients, doom, turn);
-            drain.is_calm() || !drain.can_wait(doom, turn)
+            drain.observe_serving(connections, clients, stop_request, cx);
+            drain.is_calm() || !drain.can_wait(stop_request, cx)
         });
         if !is_settled {
             self.asked_to_yield = false;
@@ -162,85 +165,88 @@ impl Instance {
                     .zip(idle_for)
                     .is_some_and(|(limit, idle)| idle >= limit)
         };
-        if self.is_too_big(rules) {
-            self.condemn_if_free(Doom::new(StopReason::MaxMemory, Manner::Hurried), turn);
+        if self.is_too_big(settings) {
+            self.request_stop_if_free(
+                StopRequest::new(StopReason::MaxMemory, StopMode::Hurried),
+                cx,
+            );
         } else if self.recycle.is_due() && may_steer {
-            self.recycle_now(turn);
-        } else if has_idled(idle_timeout(rules)) {
-            self.condemn_if_free(Doom::new(StopReason::Idle, Manner::IfIdle), turn);
+            self.recycle_now(cx);
+        } else if has_idled(idle_timeout(settings)) {
+            self.request_stop_if_free(StopRequest::new(StopReason::Idle, StopMode::IfIdle), cx);
         } else if self.asked_to_yield && has_idled(Some(Duration::ZERO)) {
-            self.condemn_if_free(Doom::new(StopReason::Pressure, Manner::IfIdle), turn);
-        } else if has_idled(rules.freeze_after) {
+            self.request_stop_if_free(StopRequest::new(StopReason::Pressure, StopMode::IfIdle), cx);
+        } else if has_idled(settings.freeze_after) {
             // A quiet connection could speak, and no signal would tell.
             if connections.iter().any(Connection::is_open) {
-                self.unfrozen_until = turn.now + GLANCE_QUIET;
-            } else if self.busy.is_free(true, self.lane, turn) {
+                self.unfrozen_until = cx.now + POLL_QUIET;
+            } else if self.busy.is_free(true, self.lane, cx) {
                 (self.phase, self.lease) = (Phase::Frozen, None);
-                turn.act(Action::Freeze(self.lane));
+                cx.act(Action::Freeze(self.lane));
             }
         }
         self.asked_to_yield &= alone;
     }
 
-    pub(super) fn see_frozen(&mut self, turn: &mut Turn<'_>) {
-        let rules = turn.rules;
-        if rules.freeze_after.is_none()
-            || turn.has_passed(self.last_active(), idle_timeout(rules))
-            || turn.has_passed(self.began, rules.max_age)
+    pub(super) fn observe_frozen(&mut self, cx: &mut PolicyContext<'_>) {
+        let settings = cx.settings;
+        if settings.freeze_after.is_none()
+            || cx.has_passed(self.last_active(), idle_timeout(settings))
+            || cx.has_passed(self.began, settings.max_age)
         {
-            self.thaw(turn);
+            self.thaw(cx);
         }
     }
 
-    fn recycle_doom(&self, rules: &Settings) -> Doom {
-        let reason = if self.recycle.has_served_enough(rules) {
+    fn recycle_request(&self, settings: &Settings) -> StopRequest {
+        let reason = if self.recycle.has_served_enough(settings) {
             StopReason::MaxRequests
         } else {
             StopReason::MaxAge
         };
-        Doom::new(reason, Manner::Calm).gently()
+        StopRequest::new(reason, StopMode::Calm).gently()
     }
 
-    fn recycle_now(&mut self, turn: &mut Turn<'_>) {
+    fn recycle_now(&mut self, cx: &mut PolicyContext<'_>) {
         if self.is_ready() {
-            self.condemn_if_free(self.recycle_doom(turn.rules), turn);
+            self.request_stop_if_free(self.recycle_request(cx.settings), cx);
         }
     }
 
-    /// How much a look at its connections has to show.
-    pub fn depth(&self, now: Instant, rules: &Settings) -> Depth {
-        let has_aged = after(self.began, rules.max_age).is_some_and(|at| now >= at);
+    /// How much an observation at its connections has to show.
+    pub fn depth(&self, now: Instant, settings: &Settings) -> ObserveDepth {
+        let has_aged = after(self.began, settings.max_age).is_some_and(|at| now >= at);
         let is_watched = has_aged || self.recycle.deadline().is_some();
         match (&self.phase, &self.drain) {
-            _ if self.move_at().is_some() => Depth::AllConnections,
-            (Phase::Running, _) if rules.quiet_timeout.is_some() => Depth::AllConnections,
-            (_, Some(drain)) if drain.is_cursory() => Depth::Turnover,
-            (Phase::Running, None) if is_watched => Depth::Turnover,
-            (Phase::Running, None) => Depth::AnyConnection,
-            (_, Some(_) | None) => Depth::AllConnections,
+            _ if self.move_at().is_some() => ObserveDepth::AllConnections,
+            (Phase::Running, _) if settings.quiet_timeout.is_some() => ObserveDepth::AllConnections,
+            (_, Some(drain)) if drain.is_partial() => ObserveDepth::Turnover,
+            (Phase::Running, None) if is_watched => ObserveDepth::Turnover,
+            (Phase::Running, None) => ObserveDepth::AnyConnection,
+            (_, Some(_) | None) => ObserveDepth::AllConnections,
         }
     }
 
-    fn is_too_big(&self, rules: &Settings) -> bool {
-        rules
+    fn is_too_big(&self, settings: &Settings) -> bool {
+        settings
             .max_memory
             .is_some_and(|limit| self.memory > limit.get())
     }
 
-    /// When a look may next find a reason to freeze, stop or replace it.
-    pub(super) fn rest_at(&self, alone: bool, rules: &Settings) -> Option<Instant> {
-        if self.doom.is_some() || !alone || self.move_at().is_some() {
+    /// When an observation may next find a reason to freeze, stop or replace it.
+    pub(super) fn rest_at(&self, alone: bool, settings: &Settings) -> Option<Instant> {
+        if self.stop_request.is_some() || !alone || self.move_at().is_some() {
             return None;
         }
-        let idle = idle_timeout(rules).map(|limit| self.idle.deadline(limit));
-        let freeze = rules
+        let idle = idle_timeout(settings).map(|limit| self.idle.deadline(limit));
+        let freeze = settings
             .freeze_after
             .map(|limit| self.idle.deadline(limit).max(self.unfrozen_until));
         // A drain that looks for a calm moment has its own deadline.
         let is_due = self.recycle.is_due() && self.drain.is_none();
         let at_once =
-            (self.asked_to_yield || self.is_too_big(rules) || is_due).then_some(self.began);
-        let aged = after(self.began, rules.max_age).filter(|_| !self.recycle.is_due());
+            (self.asked_to_yield || self.is_too_big(settings) || is_due).then_some(self.began);
+        let aged = after(self.began, settings.max_age).filter(|_| !self.recycle.is_due());
         earliest([idle, freeze, at_once, aged, self.recycle.deadline()])
     }
 }

@@ -2,46 +2,51 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Announcement, GLANCE_STARTING, Instance, Mobility, Phase};
+use super::{Announcement, InstancePolicy, MoveState, POLL_STARTING, Phase};
 use crate::config::{Hook, Settings};
 use crate::policy::idle::Idle;
-use crate::policy::{Action, Gate, Notice, Turn, after};
-use crate::protocol::{Lane, Sight};
+use crate::policy::{AcceptLimit, Action, LogEvent, PolicyContext, after};
+use crate::protocol::{Lane, Observation};
 
 /// A start that takes this long is probed on every address, since the app may not serve the
 /// one where the client waits.
 const PROBE_ALL_AFTER: Duration = Duration::from_millis(250);
-/// Any datagram would be a request, so a UDP app with no client is ready when it has lived this long.
+/// Any datagram would be a request, so a UDP app with no client is ready when it has lived this
+/// long.
 const UNPROBED: Duration = Duration::from_secs(1);
 
 /// Whether zso is told of readiness, and does not infer it from an `accept`.
-fn is_told(rules: &Settings) -> bool {
-    rules.ready.is_some() || rules.handoff.zso_accepts()
+fn is_signalled(settings: &Settings) -> bool {
+    settings.ready.is_some() || settings.handoff.zso_accepts()
 }
 
-impl Instance {
-    pub fn start(lane: Lane, sight: &Sight, turn: &mut Turn<'_>) -> Instance {
-        let is_aside = turn.rules.holds_clients_back() && sight.waiting(lane) > 0;
-        turn.act(match is_aside {
+impl InstancePolicy {
+    pub fn start(
+        lane: Lane,
+        observation: &Observation,
+        cx: &mut PolicyContext<'_>,
+    ) -> InstancePolicy {
+        let is_aside = cx.settings.delays_clients_until_ready() && observation.waiting(lane) > 0;
+        cx.act(match is_aside {
             true => Action::StartAside(lane),
             false => Action::Start(lane),
         });
-        if sight.waiting(lane) == 0 || is_told(turn.rules) {
-            turn.act(Action::Probe(lane));
+        if observation.waiting(lane) == 0 || is_signalled(cx.settings) {
+            cx.act(Action::Probe(lane));
         }
-        Instance {
+        InstancePolicy {
             lane,
             phase: Phase::Starting,
-            began: turn.now,
+            began: cx.now,
             ready_at: None,
-            doom: None,
+            stop_request: None,
             drain: None,
-            mobility: Mobility::Settled,
+            move_state: MoveState::Settled,
             has_moved: false,
             is_aside,
             failure: None,
             credited: false,
-            gate: Gate::Closed,
+            gate: AcceptLimit::Closed,
             announcement: Announcement::None,
             abandoned_at: None,
             extended_to: None,
@@ -49,29 +54,33 @@ impl Instance {
             signed: false,
             shut: false,
             says_stopping: false,
-            doubt: None,
-            occupied_until: turn.now,
-            unfrozen_until: turn.now,
-            glance_at: turn.backoff(turn.now, GLANCE_STARTING),
-            idle: Idle::Active(turn.now),
+            suspicion: None,
+            occupied_until: cx.now,
+            unfrozen_until: cx.now,
+            poll_queues_at: cx.backoff(cx.now, POLL_STARTING),
+            idle: Idle::Active(cx.now),
             asked_to_yield: false,
             memory: 0,
             recycle: Default::default(),
             busy: Default::default(),
             lease: None,
             has_passed_check: false,
-            stalls: vec![Default::default(); sight.queues.len()],
+            stalls: vec![Default::default(); observation.queues.len()],
         }
     }
 
-    pub(super) fn see_readiness(&mut self, sight: &Sight, turn: &mut Turn<'_>) {
-        let mut queues = sight.lane(self.lane);
-        let unprobed = turn.now >= self.began + UNPROBED
+    pub(super) fn observe_readiness(
+        &mut self,
+        observation: &Observation,
+        cx: &mut PolicyContext<'_>,
+    ) {
+        let mut queues = observation.lane(self.lane);
+        let unprobed = cx.now >= self.began + UNPROBED
             && self.exit.is_none()
-            && sight
+            && observation
                 .lane(self.lane)
                 .all(|queue| queue.datagrams && queue.waiting == 0);
-        let ready = if is_told(turn.rules) {
+        let ready = if is_signalled(cx.settings) {
             self.signed
         } else {
             unprobed || queues.any(|queue| queue.moved)
@@ -79,36 +88,36 @@ impl Instance {
         if !ready || self.is_ready() || self.failure.is_some() {
             return;
         }
-        (self.ready_at, self.extended_to) = (Some(turn.now), None);
+        (self.ready_at, self.extended_to) = (Some(cx.now), None);
         self.stalls
             .iter_mut()
-            .for_each(|stall| stall.restart(turn.now));
-        self.touch(turn);
-        turn.act(Action::Tell(
+            .for_each(|stall| stall.restart(cx.now));
+        self.touch(cx);
+        cx.act(Action::Log(
             self.lane,
-            Notice::Ready {
-                after: turn.now - self.began,
+            LogEvent::Ready {
+                after: cx.now - self.began,
             },
         ));
         if let Phase::Starting = self.phase {
             self.phase = Phase::Running;
-            turn.hook(self.lane, Hook::Ready, None);
+            cx.hook(self.lane, Hook::Ready, None);
             if self.says_stopping {
-                self.stop_by_itself(turn);
+                self.stop_by_itself(cx);
             }
         }
     }
 
-    pub(super) fn see_starting(&mut self, turn: &mut Turn<'_>) {
-        let is_due = is_told(turn.rules) || turn.now >= self.began + PROBE_ALL_AFTER;
+    pub(super) fn observe_starting(&mut self, cx: &mut PolicyContext<'_>) {
+        let is_due = is_signalled(cx.settings) || cx.now >= self.began + PROBE_ALL_AFTER;
         // One that has failed never counts as ready, so each answer would lead to the next probe.
         if is_due && self.failure.is_none() {
-            turn.act(Action::Probe(self.lane));
+            cx.act(Action::Probe(self.lane));
         }
     }
 
-    pub(super) fn start_deadline(&self, rules: &Settings) -> Option<Instant> {
-        after(self.began, rules.start_timeout)
+    pub(super) fn start_deadline(&self, settings: &Settings) -> Option<Instant> {
+        after(self.began, settings.start_timeout)
             .map(|deadline| self.extended_to.map_or(deadline, |to| to.max(deadline)))
     }
 }

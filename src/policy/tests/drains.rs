@@ -10,8 +10,8 @@ use super::{
     server, syn_only,
 };
 use crate::config::{DrainQuiet, Handoff, Hook, Settings};
-use crate::policy::{Cut, Event, Haste, Notice};
-use crate::protocol::{AppState, Order, StopReason};
+use crate::policy::{Cut, Event, LogEvent, ShutdownMode};
+use crate::protocol::{AppState, Command, StopReason};
 
 fn graceful() -> Settings {
     Settings {
@@ -38,7 +38,7 @@ fn pooled() -> Request {
 
 fn cuts(world: &World) -> Vec<(usize, usize)> {
     let cuts = world.notices.iter().filter_map(|notice| match *notice {
-        Notice::Cut(Cut { unfinished, silent }) => Some((unfinished, silent)),
+        LogEvent::Cut(Cut { unfinished, silent }) => Some((unfinished, silent)),
         _ => None,
     });
     cuts.collect()
@@ -70,11 +70,11 @@ fn a_request_is_not_cut_for_a_pause_after_the_server_has_spoken() {
 
 #[test]
 fn a_longer_drain_timeout_allows_a_longer_pause() {
-    let rules = Settings {
+    let settings = Settings {
         drain_timeout: Some(secs(120)),
         ..Settings::default()
     };
-    let mut world = running(rules, server());
+    let mut world = running(settings, server());
     let client = world.connect(pausing(secs(100)));
     world.feed(RESTART);
     world.run(secs(101));
@@ -83,11 +83,11 @@ fn a_longer_drain_timeout_allows_a_longer_pause() {
 
 #[test]
 fn a_drain_quiet_that_is_set_cuts_a_pause_and_counts_it() {
-    let rules = Settings {
+    let settings = Settings {
         drain_quiet: DrainQuiet::Set(Some(secs(2))),
         ..Settings::default()
     };
-    let mut world = running(rules, server());
+    let mut world = running(settings, server());
     let client = world.connect(pausing(secs(10)));
     world.feed(RESTART);
     world.run(secs(3));
@@ -134,11 +134,11 @@ fn a_connection_that_has_carried_nothing_holds_a_drain_for_a_few_seconds() {
 #[test]
 fn an_attempt_is_called_off_for_a_request_that_began_just_before_it() {
     let hooks = [Hook::Ready, Hook::Draining];
-    let rules = Settings {
+    let settings = Settings {
         hooks: hooks.map(|hook| (hook, command())).into(),
         ..recycled_after(3)
     };
-    let mut world = running(rules, server());
+    let mut world = running(settings, server());
     world.connect(request(ms(1)));
     world.run(ms(10));
     let slow = world.connect(Request {
@@ -194,7 +194,7 @@ fn an_app_that_is_always_busy_with_long_requests_is_restarted_and_loses_none() {
     world.run(secs(10));
     (0..world.clients.len()).for_each(|client| _ = served(&world, client));
     assert_eq!((world.starts, cuts(&world)), (2, vec![]));
-    let is_overdue = |notice: &&Notice| matches!(notice, Notice::Overdue { .. });
+    let is_overdue = |notice: &&LogEvent| matches!(notice, LogEvent::Overdue { .. });
     assert_eq!(world.notices.iter().filter(is_overdue).count(), 1);
 }
 
@@ -216,12 +216,12 @@ fn a_pool_that_never_rests_is_cut_between_two_requests() {
 
 #[test]
 fn now_cuts_at_once_and_counts_what_was_open() {
-    for order in [Order::Restart { now: true }, Order::Sleep { now: true }] {
+    for command in [Command::Restart { now: true }, Command::Sleep { now: true }] {
         let mut world = running(Settings::default(), server());
         world.connect(keep_alive());
         world.run(secs(40));
         world.connect(endless());
-        world.feed(Event::Order(order));
+        world.feed(Event::Command(command));
         world.run(ms(10));
         assert_eq!(cuts(&world), [(1, 1)]);
     }
@@ -257,12 +257,12 @@ fn with_overlap_a_graceful_app_is_signalled_at_the_handover() {
 
 #[test]
 fn with_overlap_a_recycle_too_signals_a_graceful_app_at_the_handover() {
-    let rules = Settings {
+    let settings = Settings {
         overlap: true,
         graceful: true,
         ..recycled_after(2)
     };
-    let mut world = running(rules, server());
+    let mut world = running(settings, server());
     world.connect(pooled());
     world.run(ms(500));
     assert_eq!(world.app.last_stop(), Some(StopReason::MaxRequests));
@@ -312,18 +312,18 @@ fn the_queue_of_an_app_that_a_reload_retires_goes_to_the_next_owner() {
     world.connect(endless());
     let queued = world.connect(request(ms(1)));
     world.bequeath();
-    world.feed(Event::Order(Order::Sleep { now: true }));
+    world.feed(Event::Command(Command::Sleep { now: true }));
     world.run(secs(1));
     assert_eq!(served(&world, queued).0, 2);
 }
 
 #[test]
 fn an_overdue_drain_leaves_the_first_client_of_an_address_to_the_next_instance() {
-    let rules = Settings {
+    let settings = Settings {
         handoff: Handoff::Proxy,
         ..Settings::default()
     };
-    let mut world = running(rules, server());
+    let mut world = running(settings, server());
     world.connect(endless());
     world.feed(RESTART);
     world.run(secs(29));
@@ -343,7 +343,7 @@ fn an_overdue_drain_leaves_the_first_client_of_an_address_to_the_next_instance()
 #[test]
 fn an_app_that_winds_down_is_started_again_for_a_new_client() {
     let mut world = running(Settings::default(), server());
-    world.feed(Event::WindDown(Haste::Drain));
+    world.feed(Event::WindDown(ShutdownMode::Drain));
     world.run(secs(1));
     assert_eq!(world.state(), AppState::Asleep);
     let client = world.connect(request(ms(1)));

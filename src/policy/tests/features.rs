@@ -9,12 +9,12 @@ use super::world::World;
 use super::{
     RESTART, idle_after, keep_alive, ms, recycled_after, request, running, secs, served, server,
 };
-use crate::config::{Check, Command, Health, Hook, Limits, Priority, Ready, Settings};
-use crate::policy::{Event, Failure, Notice, Ruling};
-use crate::protocol::{AppState, Lane, Order, StopReason};
+use crate::config::{Check, CommandLine, Health, Hook, Limits, Priority, Ready, Settings};
+use crate::policy::{Event, Failure, FleetDecision, LogEvent};
+use crate::protocol::{AppState, Command, Lane, StopReason};
 
-pub fn command() -> Command {
-    Command::Line("true".into())
+pub fn command() -> CommandLine {
+    CommandLine::Line("true".into())
 }
 
 fn overlapping() -> Settings {
@@ -24,11 +24,11 @@ fn overlapping() -> Settings {
     }
 }
 
-pub fn fleet(rules: impl IntoIterator<Item = Settings>, limits: Limits) -> World {
+pub fn fleet(settings: impl IntoIterator<Item = Settings>, limits: Limits) -> World {
     World::of(
-        rules
+        settings
             .into_iter()
-            .map(|rules| Site::new(rules, server()))
+            .map(|settings| Site::new(settings, server()))
             .collect(),
         limits,
     )
@@ -107,8 +107,8 @@ fn a_recycle_waits_for_the_other_lane_when_a_reload_has_ended_overlap() {
         dying: secs(1),
         ..server()
     });
-    world.rules = Arc::new(recycled_after(20));
-    world.feed(Event::Nudge);
+    world.settings = Arc::new(recycled_after(20));
+    world.feed(Event::Tick);
     for _ in 0..1500 {
         world.connect(request(ms(1)));
         world.run(ms(10));
@@ -129,7 +129,7 @@ fn of_two_instances_that_leave_the_last_gets_no_new_clients() {
         ignores_signal: true,
         ..server()
     });
-    world.feed(Event::Order(Order::Stop { now: true }));
+    world.feed(Event::Command(Command::Stop { now: true }));
     world.run(secs(1));
     assert!(world.is_awake());
     let client = world.connect(request(secs(3600)));
@@ -158,11 +158,11 @@ fn clients_are_held_back_until_the_sign_of_readiness() {
 
 #[test]
 fn an_instance_whose_start_has_failed_is_not_probed_while_it_drains() {
-    let rules = Settings {
+    let settings = Settings {
         ready: Some(Ready::Notify),
         ..Settings::default()
     };
-    let mut world = running(rules, server());
+    let mut world = running(settings, server());
     // Both handshakes end on the lane of the next instance, which takes only the first.
     let slow = world.connect(Request {
         latency: secs(10),
@@ -179,7 +179,11 @@ fn an_instance_whose_start_has_failed_is_not_probed_while_it_drains() {
     }
     world.jump_to(world.now + secs(61));
     world.run(secs(30));
-    assert!(world.notices.contains(&Notice::Failed(Failure::NeverReady)));
+    assert!(
+        world
+            .notices
+            .contains(&LogEvent::Failed(Failure::NeverReady))
+    );
     assert_eq!(served(&world, slow).0, 2);
 }
 
@@ -230,12 +234,12 @@ fn a_job_that_outlives_its_request_keeps_the_app() {
 #[test]
 fn a_recycle_that_the_apps_own_work_has_put_off_follows_when_that_ends() {
     for overlap in [false, true] {
-        let rules = Settings {
+        let settings = Settings {
             busy: Some(command()),
             overlap,
             ..recycled_after(2)
         };
-        let mut world = running(rules, server());
+        let mut world = running(settings, server());
         world.connect(Request {
             job: secs(100),
             ..request(ms(1))
@@ -339,8 +343,8 @@ fn a_mass_failure_is_held_for_at_most_max_hold() {
     assert_eq!(starts(&world), [2, 2, 2, 2, 1]);
     assert!(
         world
-            .rulings
-            .contains(&Ruling::Release { recovered: false })
+            .decisions
+            .contains(&FleetDecision::Release { recovered: false })
     );
 }
 
@@ -354,7 +358,7 @@ fn an_hour_in_which_zso_did_not_run_costs_no_lease() {
 
 #[test]
 fn the_least_important_idle_app_makes_room() {
-    let rules = [
+    let settings = [
         Priority::High,
         Priority::Low,
         Priority::Low,
@@ -365,7 +369,7 @@ fn the_least_important_idle_app_makes_room() {
         ..Settings::default()
     });
     let mut world = fleet(
-        rules,
+        settings,
         Limits {
             max_running: NonZeroU32::new(3),
             ..Limits::default()

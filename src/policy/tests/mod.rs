@@ -15,11 +15,11 @@ use std::time::Duration;
 
 use self::site::{FOREVER, Outcome, Reply, Request, Server};
 use self::world::World;
-use super::{Cut, Event, Failure, Haste, Notice};
+use super::{Cut, Event, Failure, LogEvent, ShutdownMode};
 use crate::config::Settings;
-use crate::protocol::{AppState, BreakerState, Lane, Order, StopReason};
+use crate::protocol::{AppState, BreakerState, Command, Lane, StopReason};
 
-const RESTART: Event = Event::Order(Order::Restart { now: false });
+const RESTART: Event = Event::Command(Command::Restart { now: false });
 
 fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -89,8 +89,8 @@ fn recycled_after(limit: u64) -> Settings {
 }
 
 /// A world in which the app has served one client and is running.
-fn running(rules: Settings, server: Server) -> World {
-    let mut world = World::new(rules, server);
+fn running(settings: Settings, server: Server) -> World {
+    let mut world = World::new(settings, server);
     world.connect(request(ms(1)));
     world.run(ms(200));
     assert_eq!(world.state(), AppState::Running);
@@ -184,11 +184,14 @@ fn a_keep_alive_connection_delays_a_recycle_but_no_client() {
 
 #[test]
 fn a_keep_alive_connection_holds_a_stop_only_until_it_is_quiet() {
-    for (haste, quiet) in [(Haste::Drain, secs(30)), (Haste::Brief, secs(5))] {
+    for (shutdown_mode, quiet) in [
+        (ShutdownMode::Drain, secs(30)),
+        (ShutdownMode::Brief, secs(5)),
+    ] {
         let mut world = running(Settings::default(), server());
         world.connect(keep_alive());
         world.run(secs(2));
-        world.feed(Event::Retire(haste));
+        world.feed(Event::Shutdown(shutdown_mode));
         world.run(quiet - ms(2100));
         assert_eq!(world.state(), AppState::Draining);
         world.run(ms(300));
@@ -197,7 +200,7 @@ fn a_keep_alive_connection_holds_a_stop_only_until_it_is_quiet() {
             unfinished: 0,
             silent: 1,
         };
-        assert!(world.notices.contains(&Notice::Cut(cut)));
+        assert!(world.notices.contains(&LogEvent::Cut(cut)));
     }
 }
 
@@ -205,12 +208,12 @@ fn a_keep_alive_connection_holds_a_stop_only_until_it_is_quiet() {
 fn an_unanswered_connection_is_cut_only_at_the_drain_timeout() {
     let mut world = running(Settings::default(), server());
     let client = world.connect(request(secs(3600)));
-    world.feed(Event::Order(Order::Sleep { now: false }));
+    world.feed(Event::Command(Command::Sleep { now: false }));
     world.run(ms(29_999));
     assert_eq!(world.outcome(client), None);
     world.run(ms(3));
     assert_eq!(world.outcome(client), Some(Outcome::Lost));
-    assert!(world.notices.contains(&Notice::Cut(Cut {
+    assert!(world.notices.contains(&LogEvent::Cut(Cut {
         unfinished: 1,
         silent: 0
     })));
@@ -234,10 +237,10 @@ fn a_restart_finishes_what_is_in_flight_and_serves_others_meanwhile() {
 fn a_stop_serves_both_queues_and_turns_new_clients_away() {
     let mut world = running(Settings::default(), server());
     let slow = world.connect(request(secs(2)));
-    world.feed(Event::Order(Order::Stop { now: false }));
-    world.feed(Event::Order(Order::Start));
+    world.feed(Event::Command(Command::Stop { now: false }));
+    world.feed(Event::Command(Command::Start));
     let queued = world.connect(request(ms(1)));
-    world.feed(Event::Retire(Haste::Drain));
+    world.feed(Event::Shutdown(ShutdownMode::Drain));
     let late = world.connect(request(ms(1)));
     world.run(secs(3));
     assert_eq!((served(&world, slow).0, served(&world, queued).0), (1, 2));
@@ -316,7 +319,7 @@ fn the_cooldown_doubles_up_to_a_minute() {
         world.run(secs(61));
     }
     let cooldowns = world.notices.iter().filter_map(|notice| match notice {
-        Notice::BreakerOpened { cooldown, .. } => Some(cooldown.as_secs()),
+        LogEvent::BreakerOpened { cooldown, .. } => Some(cooldown.as_secs()),
         _ => None,
     });
     assert_eq!(cooldowns.collect::<Vec<_>>(), [5, 10, 20, 40, 60, 60, 60]);
@@ -354,7 +357,11 @@ fn clients_of_an_app_that_never_accepts_get_the_fallback_at_the_start_timeout() 
     let client = world.connect(request(ms(1)));
     world.run(secs(61));
     assert_eq!(world.outcome(client), Some(Outcome::Fallback(secs(60))));
-    assert!(world.notices.contains(&Notice::Failed(Failure::NeverReady)));
+    assert!(
+        world
+            .notices
+            .contains(&LogEvent::Failed(Failure::NeverReady))
+    );
     assert_eq!(world.state(), AppState::Asleep);
 }
 
@@ -371,7 +378,7 @@ fn an_address_that_the_app_ignores_gets_the_fallback_and_does_not_fail_the_start
     world.run(secs(1));
     assert!(matches!(world.outcome(first), Some(Outcome::Fallback(_))));
     assert!(matches!(world.outcome(second), Some(Outcome::Fallback(_))));
-    assert!(world.notices.contains(&Notice::Unserved { address: 1 }));
+    assert!(world.notices.contains(&LogEvent::Unserved { address: 1 }));
     assert_eq!((world.starts, world.state()), (1, AppState::Running));
 }
 
@@ -384,18 +391,18 @@ fn an_app_that_ignores_the_signal_is_killed_and_the_queue_goes_to_the_next() {
             ..server()
         },
     );
-    world.feed(Event::Order(Order::Sleep { now: false }));
+    world.feed(Event::Command(Command::Sleep { now: false }));
     let client = world.connect(request(Duration::ZERO));
     world.run(secs(91));
     assert_eq!(served(&world, client), (2, secs(90) + ms(100)));
-    assert!(world.notices.contains(&Notice::Killed));
+    assert!(world.notices.contains(&LogEvent::Killed));
 }
 
 #[test]
 fn an_app_out_of_service_gives_the_fallback_until_it_is_put_back() {
     let mut world = running(Settings::default(), server());
     let slow = world.connect(request(secs(1)));
-    world.feed(Event::Order(Order::Stop { now: false }));
+    world.feed(Event::Command(Command::Stop { now: false }));
     let refused = world.connect(request(ms(1)));
     world.run(secs(2));
     assert_eq!(
@@ -407,7 +414,7 @@ fn an_app_out_of_service_gives_the_fallback_until_it_is_put_back() {
         Some(Outcome::Fallback(Duration::ZERO))
     );
 
-    world.feed(Event::Order(Order::Start));
+    world.feed(Event::Command(Command::Start));
     let next = world.connect(request(ms(1)));
     world.run(secs(1));
     assert_eq!(served(&world, next).0, 2);
@@ -418,7 +425,7 @@ fn wake_starts_an_app_without_a_client_and_restart_leaves_one_asleep() {
     let mut world = World::new(Settings::default(), server());
     world.feed(RESTART);
     assert_eq!(world.starts, 0);
-    world.feed(Event::Order(Order::Wake));
+    world.feed(Event::Command(Command::Wake));
     world.run(ms(200));
     assert_eq!(world.state(), AppState::Running);
 }

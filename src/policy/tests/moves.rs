@@ -9,8 +9,8 @@ use super::{
     RESTART, distant, ms, recycled_after, request, running, secs, served, server, syn_only,
 };
 use crate::config::{Ready, Settings};
-use crate::policy::{Action, App, Event, Haste, News, Verdict};
-use crate::protocol::{Lane, Order, PerLane, Queue, Sight, StopReason};
+use crate::policy::{Action, AppPolicy, Event, FleetCommand, InstanceEvent, ShutdownMode};
+use crate::protocol::{Command, Lane, Observation, PerLane, Queue, StopReason};
 
 fn held_back() -> Settings {
     Settings {
@@ -50,8 +50,8 @@ fn with_clients_on_both_lanes(server: Server, client: Request) -> (World, [usize
     let now = world.now;
     world.processes[lane].as_mut().unwrap().stop_accepting(now);
     let left = world.connect(client);
-    world.feed(Event::Order(Order::Stop { now: false }));
-    world.feed(Event::Order(Order::Start));
+    world.feed(Event::Command(Command::Stop { now: false }));
+    world.feed(Event::Command(Command::Start));
     let later = world.connect(client);
     world.server = server;
     world.exit(lane, false);
@@ -110,7 +110,7 @@ fn no_handshake_is_waited_for_on_a_lane_that_no_client_has_been_steered_to() {
 #[test]
 fn a_recycle_that_falls_due_does_not_spin_while_a_move_is_prepared() {
     let (mut world, straggler) = with_straggler(server());
-    world.rules = Arc::new(recycled_after(1));
+    world.settings = Arc::new(recycled_after(1));
     world.run(ms(900));
     let client = world.connect(distant(ms(300)));
     world.connect(syn_only());
@@ -136,7 +136,7 @@ fn the_clients_of_an_instance_that_starts_aside_wait_for_an_extended_start() {
     };
     let (mut world, clients) = with_clients_on_both_lanes(slow, remote());
     for lane in Lane::BOTH {
-        world.feed(Event::On(lane, News::Extend(secs(200))));
+        world.feed(Event::On(lane, InstanceEvent::Extend(secs(200))));
     }
     world.run(secs(101));
     assert_eq!(clients.map(|client| served(&world, client).0), [2, 2]);
@@ -149,7 +149,7 @@ fn a_stop_turns_new_clients_away_though_each_instance_starts_aside() {
         ..server()
     };
     let (mut world, _) = with_clients_on_both_lanes(short_lived, remote());
-    world.feed(Event::Retire(Haste::Drain));
+    world.feed(Event::Shutdown(ShutdownMode::Drain));
     for _ in 0..100 {
         world.connect(remote());
         world.run(ms(20));
@@ -198,9 +198,9 @@ fn an_immovable_instance_that_started_aside_makes_way_for_one_that_need_not() {
 
 #[test]
 fn a_client_that_comes_between_the_look_and_the_start_is_held_back_too() {
-    let (mut app, rules, now) = (App::new(Lane::A), held_back(), Instant::now());
+    let (mut app, settings, now) = (AppPolicy::new(Lane::A), held_back(), Instant::now());
     let seen = |waiting: [u32; 2]| {
-        Event::Seen(Sight {
+        Event::Observed(Observation {
             queues: vec![PerLane(waiting.map(|waiting| Queue {
                 waiting,
                 ..Queue::default()
@@ -208,8 +208,14 @@ fn a_client_that_comes_between_the_look_and_the_start_is_held_back_too() {
             connections: None,
         })
     };
-    let events = [Event::Verdict(Verdict::Start), seen([0, 1]), seen([1, 1])];
-    let actions = events.map(|event| app.handle(event, now, &rules)).concat();
+    let events = [
+        Event::Fleet(FleetCommand::Start),
+        seen([0, 1]),
+        seen([1, 1]),
+    ];
+    let actions = events
+        .map(|event| app.handle(event, now, &settings))
+        .concat();
     assert!(
         actions.contains(&Action::StartAside(Lane::A)),
         "{actions:?}"

@@ -7,8 +7,8 @@ use super::features::{command, fleet};
 use super::site::{Outcome, Request, Server};
 use super::world::World;
 use super::{RESTART, ms, request, running, secs, served, server};
-use crate::config::{BreakerRules, Check, Handoff, Health, Limits, Priority, Ready, Settings};
-use crate::policy::{Event, Haste};
+use crate::config::{BreakerSettings, Check, Handoff, Health, Limits, Priority, Ready, Settings};
+use crate::policy::{Event, ShutdownMode};
 
 #[test]
 fn newcomers_do_not_overtake_a_client_that_was_left_behind_again_at_each_restart() {
@@ -71,11 +71,11 @@ fn a_straggler_is_served_though_each_instance_ends_before_it_can_be_moved() {
 
 #[test]
 fn where_zso_accepts_an_open_breaker_gives_a_straggler_the_fallback_too() {
-    let rules = Settings {
+    let settings = Settings {
         handoff: Handoff::Connection,
         ..Settings::default()
     };
-    let mut world = World::new(rules, server());
+    let mut world = World::new(settings, server());
     world.connect(request(secs(1)));
     let straggler = world.connect(Request {
         latency: secs(3),
@@ -120,19 +120,19 @@ fn an_ignored_address_gets_the_fallback_though_each_instance_is_evicted_first() 
         timeout: secs(1),
     };
     // Each cooldown is over before the instance has ended.
-    let breaker = BreakerRules {
+    let breaker = BreakerSettings {
         failures: NonZeroU32::MIN,
         cooldown: ms(1),
-        ..BreakerRules::default()
+        ..BreakerSettings::default()
     };
-    let rules = Settings {
+    let settings = Settings {
         health: Some(health),
         breaker,
         start_timeout: Some(secs(5)),
         ..Settings::default()
     };
     let mut world = World::new(
-        rules,
+        settings,
         Server {
             fails_checks: true,
             ..server()
@@ -148,12 +148,12 @@ fn an_ignored_address_gets_the_fallback_though_each_instance_is_evicted_first() 
 
 #[test]
 fn important_apps_that_keep_starting_do_not_take_every_slot() {
-    let rules = [Priority::High, Priority::High, Priority::Low].map(|priority| Settings {
+    let settings = [Priority::High, Priority::High, Priority::Low].map(|priority| Settings {
         priority,
         ..Settings::default()
     });
     let mut world = fleet(
-        rules,
+        settings,
         Limits {
             max_starting: NonZeroU32::new(1),
             ..Limits::default()
@@ -175,12 +175,12 @@ fn important_apps_that_keep_starting_do_not_take_every_slot() {
 
 #[test]
 fn a_stop_turns_new_clients_away_though_each_instance_is_short_lived() {
-    let rules = Settings {
+    let settings = Settings {
         ready: Some(Ready::Notify),
         ..Settings::default()
     };
     let mut world = World::new(
-        rules,
+        settings,
         Server {
             boot: secs(2),
             quota: Some(1),
@@ -188,7 +188,7 @@ fn a_stop_turns_new_clients_away_though_each_instance_is_short_lived() {
         },
     );
     (0..5).for_each(|_| _ = world.connect(request(ms(20))));
-    world.feed(Event::Retire(Haste::Drain));
+    world.feed(Event::Shutdown(ShutdownMode::Drain));
     world.run(secs(3));
     let late = world.connect(request(ms(20)));
     assert_eq!(world.outcome(late), Some(Outcome::TurnedAway));
@@ -196,11 +196,11 @@ fn a_stop_turns_new_clients_away_though_each_instance_is_short_lived() {
 
 #[test]
 fn where_zso_accepts_a_straggler_shows_that_the_instance_is_hung() {
-    let rules = Settings {
+    let settings = Settings {
         handoff: Handoff::Proxy,
         ..Settings::default()
     };
-    let mut world = running(rules, server());
+    let mut world = running(settings, server());
     let straggler = world.connect(Request {
         latency: secs(3),
         ..request(ms(1))

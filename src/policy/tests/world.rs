@@ -10,8 +10,10 @@ use fastrand::Rng;
 use super::audit::Audit;
 use super::site::{Request, Server, Site};
 use crate::config::{Hook, Limits, SelfPreservation, Settings};
-use crate::policy::{Action, Depth, Event, Fleet, Machine, Notice, Ruling, Verdict};
-use crate::protocol::{Order, Sight, Stage};
+use crate::policy::{
+    Action, Event, Fleet, FleetCommand, FleetDecision, LogEvent, Machine, ObserveDepth,
+};
+use crate::protocol::{Command, ConnectionStage, Observation};
 
 /// More turns than this at one instant is a policy that spins.
 const SPIN: usize = 10_000;
@@ -58,12 +60,12 @@ pub struct World {
     pub sites: Vec<Site>,
     alarms: Vec<Alarms>,
     audit: Audit,
-    pub fleet: Fleet,
+    pub fleet: Fleet<usize>,
     pub machine: Machine,
-    pub rulings: Vec<Ruling>,
+    pub decisions: Vec<FleetDecision<usize>>,
     pub now: Instant,
     pub dice: Rng,
-    /// How often in 100 a client comes between a look and what is done about it.
+    /// How often in 100 a client comes between an observation and what is done about it.
     pub races: u32,
     pub sabotage: Option<Sabotage>,
     /// If set, what happens is printed with the time since then.
@@ -93,8 +95,8 @@ impl Drop for World {
 }
 
 impl World {
-    pub fn new(rules: Settings, server: Server) -> World {
-        World::of(vec![Site::new(rules, server)], Limits::default())
+    pub fn new(settings: Settings, server: Server) -> World {
+        World::of(vec![Site::new(settings, server)], Limits::default())
     }
 
     pub fn of(sites: Vec<Site>, limits: Limits) -> World {
@@ -107,7 +109,7 @@ impl World {
                 free_memory: u64::MAX,
                 load: 0.0,
             },
-            rulings: Vec::new(),
+            decisions: Vec::new(),
             now: Instant::now(),
             dice: Rng::with_seed(0),
             races: 0,
@@ -144,29 +146,29 @@ impl World {
     }
 
     /// The rules as the policy is given them.
-    fn rules(&self, app: usize) -> Arc<Settings> {
-        let mut rules = self.sites[app].rules.clone();
+    fn settings(&self, app: usize) -> Arc<Settings> {
+        let mut settings = self.sites[app].settings.clone();
         match self.sabotage {
-            Some(Sabotage::AlwaysOverlap) => Arc::make_mut(&mut rules).overlap = true,
-            Some(Sabotage::NoExclusion) => Arc::make_mut(&mut rules).exclusive = None,
+            Some(Sabotage::AlwaysOverlap) => Arc::make_mut(&mut settings).overlap = true,
+            Some(Sabotage::NoExclusion) => Arc::make_mut(&mut settings).exclusive = None,
             Some(Sabotage::EndlessCooldown) => {
-                Arc::make_mut(&mut rules).breaker.cooldown = Duration::from_secs(1 << 30)
+                Arc::make_mut(&mut settings).breaker.cooldown = Duration::from_secs(1 << 30)
             }
-            Some(Sabotage::NoRecycling) => Arc::make_mut(&mut rules).max_requests = None,
+            Some(Sabotage::NoRecycling) => Arc::make_mut(&mut settings).max_requests = None,
             _ => {}
         }
-        rules
+        settings
     }
 
     /// The events that the policy is given for one.
     fn as_heard(&self, event: Event) -> Vec<Event> {
-        let stop = [Order::Stop { now: false }, Order::Start].map(Event::Order);
+        let stop = [Command::Stop { now: false }, Command::Start].map(Event::Command);
         match (self.sabotage, event) {
-            (Some(Sabotage::ImpatientTurn), Event::Verdict(Verdict::EndTurn))
-            | (Some(Sabotage::NoCallingOff), Event::Order(Order::Sleep { now: false })) => {
+            (Some(Sabotage::ImpatientTurn), Event::Fleet(FleetCommand::EndTurn))
+            | (Some(Sabotage::NoCallingOff), Event::Command(Command::Sleep { now: false })) => {
                 stop.into()
             }
-            (Some(Sabotage::DeafToRestart), Event::Order(Order::Restart { .. })) => Vec::new(),
+            (Some(Sabotage::DeafToRestart), Event::Command(Command::Restart { .. })) => Vec::new(),
             (_, event) => vec![event],
         }
     }
@@ -226,7 +228,7 @@ impl World {
         self.now = time;
         for (site, alarms) in self.sites.iter_mut().zip(&mut self.alarms) {
             if alarms.timer.take_if(|at| *at <= time).is_some() {
-                site.events.push_back(Event::Nudge);
+                site.events.push_back(Event::Tick);
             }
         }
     }
@@ -250,7 +252,7 @@ impl World {
                 }
             }
             if let Some(app) = self.sites.iter().position(|site| !site.events.is_empty()) {
-                self.turn(app);
+                self.cx(app);
             } else if self.fleet.is_due(now) {
                 self.arbitrate();
             } else if self.alarms.iter().any(|alarms| is_due(alarms.timer)) {
@@ -265,28 +267,29 @@ impl World {
         );
     }
 
-    /// Feeds an app all its news, and then the look that it asks for.
-    fn turn(&mut self, app: usize) {
-        let (now, rules, mut look) = (self.now, self.rules(app), None);
+    /// Feeds an app all its events, and then the observation that it asks for.
+    fn cx(&mut self, app: usize) {
+        let (now, settings, mut look) = (self.now, self.settings(app), None);
         for _ in 0..SPIN {
-            let news = self.sites[app].events.pop_front();
-            let Some(event) = news.or_else(|| Some(Event::Seen(self.look(app, look.take()?))))
+            let event = self.sites[app].events.pop_front();
+            let Some(event) = event.or_else(|| Some(Event::Observed(self.look(app, look.take()?))))
             else {
                 let site = &mut self.sites[app];
-                self.fleet.update(app, site.app.presence(&rules), &rules);
+                self.fleet
+                    .update(app, site.app.summary(&settings), &settings);
                 site.install_heir();
-                self.alarms[app].timer = site.app.deadline(now, &rules);
+                self.alarms[app].timer = site.app.deadline(now, &settings);
                 return;
             };
-            if !matches!(event, Event::Nudge | Event::Seen(_)) {
+            if !matches!(event, Event::Tick | Event::Observed(_)) {
                 self.trace(app, format_args!("hears {event:?}"));
             }
-            self.audit.hear(app, &self.sites[app], &event, now);
+            self.audit.on_event(app, &self.sites[app], &event, now);
             for event in self.as_heard(event) {
-                for action in self.sites[app].app.handle(event, now, &rules) {
+                for action in self.sites[app].app.handle(event, now, &settings) {
                     match action {
-                        Action::Look(depth) => look = look.max(Some(depth)),
-                        action => self.obey(app, action),
+                        Action::Observe(depth) => look = look.max(Some(depth)),
+                        action => self.on_command(app, action),
                     }
                 }
             }
@@ -295,13 +298,17 @@ impl World {
         panic!("the policy spins: {:#?}", self.sites[app].app);
     }
 
-    fn look(&mut self, app: usize, depth: Depth) -> Sight {
-        let mut sight = self.sites[app].look(depth, self.dice.u32(..4) > 0, self.now);
-        for held in sight.connections.iter_mut().flat_map(|held| &mut held.0) {
+    fn look(&mut self, app: usize, depth: ObserveDepth) -> Observation {
+        let mut observation = self.sites[app].look(depth, self.dice.u32(..4) > 0, self.now);
+        for held in observation
+            .connections
+            .iter_mut()
+            .flat_map(|held| &mut held.0)
+        {
             match self.sabotage {
                 Some(Sabotage::BlindToConnections) => held.clear(),
                 Some(Sabotage::TrustsAnswers) => (held.iter_mut())
-                    .filter(|held| held.stage == Stage::Answered)
+                    .filter(|held| held.stage == ConnectionStage::Answered)
                     .for_each(|held| held.silent += Duration::from_secs(3600)),
                 _ => {}
             }
@@ -314,16 +321,16 @@ impl World {
             self.sites[app].connect(request, self.dice.u32(..1000), self.now);
             self.step(app);
         }
-        sight
+        observation
     }
 
-    fn obey(&mut self, app: usize, action: Action) {
+    fn on_command(&mut self, app: usize, action: Action) {
         self.sites[app].relays_everyone = self.sabotage == Some(Sabotage::RelayEveryone);
         match (self.sabotage, action) {
             (Some(Sabotage::NoSteering), Action::Steer(..))
             | (Some(Sabotage::NoFallback), Action::Refuse { .. })
             | (Some(Sabotage::DeafToChecks), Action::CheckHealth(_))
-            | (Some(Sabotage::SilentCut), Action::Tell(_, Notice::Cut(_))) => {}
+            | (Some(Sabotage::SilentCut), Action::Log(_, LogEvent::Cut(_))) => {}
             (Some(Sabotage::NoSuspension), Action::Suspend(lane)) => {
                 self.act(app, Action::Signal(lane))
             }
@@ -360,19 +367,21 @@ impl World {
 
     fn arbitrate(&mut self) {
         let reading = self.fleet.wants_reading(self.now).then_some(self.machine);
-        for ruling in self.fleet.decide(self.now, reading) {
-            self.rulings.push(ruling);
-            let (app, verdict) = match ruling {
-                Ruling::Start(app) => (app, Verdict::Start),
-                Ruling::Refuse(app, _) => (app, Verdict::Refuse),
-                Ruling::Yield { app, .. } => (app, Verdict::Yield),
-                Ruling::EndTurn { app, .. } => (app, Verdict::EndTurn),
-                Ruling::KeepTurn(app) => (app, Verdict::KeepTurn),
-                Ruling::Evict(app) => (app, Verdict::Evict),
-                Ruling::FreshLease(app) => (app, Verdict::FreshLease),
-                Ruling::Wait(..) | Ruling::Hold { .. } | Ruling::Release { .. } => continue,
+        for decision in self.fleet.decide(self.now, reading) {
+            self.decisions.push(decision);
+            let (app, command) = match decision {
+                FleetDecision::Start(app) => (app, FleetCommand::Start),
+                FleetDecision::Refuse(app, _) => (app, FleetCommand::Refuse),
+                FleetDecision::Yield { app, .. } => (app, FleetCommand::Yield),
+                FleetDecision::EndTurn { app, .. } => (app, FleetCommand::EndTurn),
+                FleetDecision::KeepTurn(app) => (app, FleetCommand::KeepTurn),
+                FleetDecision::Evict(app) => (app, FleetCommand::Evict),
+                FleetDecision::FreshLease(app) => (app, FleetCommand::FreshLease),
+                FleetDecision::Wait(..)
+                | FleetDecision::Hold { .. }
+                | FleetDecision::Release { .. } => continue,
             };
-            self.sites[app].events.push_back(Event::Verdict(verdict));
+            self.sites[app].events.push_back(Event::Fleet(command));
         }
     }
 }

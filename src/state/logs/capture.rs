@@ -15,16 +15,16 @@ const LAST_LINES: usize = 10;
 const LONGEST_LAST_LINE: usize = 500;
 
 #[derive(Debug)]
-pub struct Capture {
+pub struct OutputCapture {
     name: LogName,
     /// The start of a line whose end has not come.
     partial: Vec<u8>,
     last: VecDeque<Box<[u8]>>,
 }
 
-impl Capture {
-    pub fn new(name: LogName) -> Capture {
-        Capture {
+impl OutputCapture {
+    pub fn new(name: LogName) -> OutputCapture {
+        OutputCapture {
             name,
             partial: Vec::new(),
             last: VecDeque::new(),
@@ -131,13 +131,13 @@ mod tests {
 
     use super::super::{RunMode, files};
     use super::*;
-    use crate::state::Folder;
+    use crate::state::StateFolder;
 
     /// The lines of the file without their time, and the last lines before `finish`.
     fn capture(pieces: &[&[u8]]) -> (Vec<String>, Vec<String>) {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let logs = Logs::new(folder.clone(), RunMode::Background);
-        let mut capture = Capture::new(LogName {
+        let mut capture = OutputCapture::new(LogName {
             app: "web".into(),
             size: None,
         });

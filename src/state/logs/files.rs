@@ -12,14 +12,14 @@ use std::path::{Path, PathBuf};
 
 use super::line::{Origin, count_lines, dropped_line};
 use super::queue::{Chunk, Sink};
-use crate::state::Folder;
+use crate::state::StateFolder;
 use crate::state::folder::stable_hash;
 
 const SUPERVISOR_LOG_SIZE: u64 = 1 << 20;
 /// Leaves room for a hash and `.log.1` in a file name's 255 bytes.
 const LONGEST_STEM: usize = 230;
 
-pub(super) fn app_path(folder: &Folder, app: &str) -> PathBuf {
+pub(super) fn app_path(folder: &StateFolder, app: &str) -> PathBuf {
     if app.len() <= LONGEST_STEM {
         return folder.logs().join(format!("{app}.log"));
     }
@@ -29,7 +29,7 @@ pub(super) fn app_path(folder: &Folder, app: &str) -> PathBuf {
 }
 
 /// Outside logs/, where an app could have the same name.
-pub(super) fn supervisor_path(folder: &Folder) -> PathBuf {
+pub(super) fn supervisor_path(folder: &StateFolder) -> PathBuf {
     folder.path().join("zso.log")
 }
 
@@ -38,7 +38,7 @@ pub(super) fn older_path(path: &Path) -> PathBuf {
 }
 
 pub(super) struct FileSink {
-    folder: Folder,
+    folder: StateFolder,
     /// Logs whose last write failed: how many lines each lacks, and why.
     gaps: HashMap<Origin, (u64, String)>,
 }
@@ -60,7 +60,7 @@ impl Sink for FileSink {
 }
 
 impl FileSink {
-    pub fn new(folder: Folder) -> FileSink {
+    pub fn new(folder: StateFolder) -> FileSink {
         FileSink {
             folder,
             gaps: HashMap::new(),
@@ -203,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_log_rotates_between_lines_and_keeps_one_older_file() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let path = app_path(&folder, "web.v2");
         let mut files = FileSink::new(folder);
         write(&mut files, "web.v2", 10, "one\ntwo\nthree\nfor\nfive\n");
@@ -218,7 +218,7 @@ mod tests {
 
     #[test]
     fn the_longest_names_have_logs_of_their_own() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let mut files = FileSink::new(folder.clone());
         for last in ['𐐁', '𐐂'] {
             let name = format!("{}{last}", "𐐀".repeat(63));
@@ -230,7 +230,7 @@ mod tests {
 
     #[test]
     fn a_deleted_state_folder_is_made_again() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let mut files = FileSink::new(folder.clone());
         write(&mut files, "web", 0, "before\n");
         fs::remove_dir_all(folder.path()).unwrap();
@@ -240,7 +240,7 @@ mod tests {
 
     #[test]
     fn a_log_that_could_not_be_written_says_what_it_lacks() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let path = app_path(&folder, "web");
         let mut files = FileSink::new(folder);
         fs::create_dir(&path).unwrap();

@@ -5,18 +5,18 @@ use std::fmt;
 use std::num::NonZeroU64;
 use std::time::SystemTime;
 
-use crate::config::{App, Name};
+use crate::config::{AppConfig, AppName};
 use crate::state::text;
 
 /// Which log a line goes to, and the size at which that log rotates.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct LogName {
-    pub app: Name,
+    pub app: AppName,
     pub size: Option<NonZeroU64>,
 }
 
 impl LogName {
-    pub fn of(app: &App) -> LogName {
+    pub fn of(app: &AppConfig) -> LogName {
         LogName {
             app: app.name.clone(),
             size: app.settings.log_size,

@@ -11,7 +11,7 @@ use super::files::FileSink;
 use super::journal;
 use super::line::{LogName, Origin, message_lines};
 use super::queue::LogQueue;
-use crate::state::Folder;
+use crate::state::StateFolder;
 
 const FILE_QUEUE_CAP: usize = 8 << 20;
 const FILE_QUEUE_HIGH_WATER: usize = 1 << 20;
@@ -37,7 +37,7 @@ pub struct Logs {
 
 impl Logs {
     /// No thread starts before the first line.
-    pub fn new(folder: Folder, mode: RunMode) -> Logs {
+    pub fn new(folder: StateFolder, mode: RunMode) -> Logs {
         Logs {
             files: LogQueue::new("zso-log", FILE_QUEUE_CAP, FileSink::new(folder)),
             console: (mode == RunMode::Foreground)

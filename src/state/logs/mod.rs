@@ -12,7 +12,7 @@ mod logger;
 mod queue;
 mod read;
 
-pub use capture::Capture;
+pub use capture::OutputCapture;
 pub use line::LogName;
 pub use logger::{Logs, RunMode};
 pub use read::LogReader;

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::files::{app_path, older_path, supervisor_path};
-use crate::state::Folder;
+use crate::state::StateFolder;
 
 /// `2027-01-02T09:43:31.000Z`
 const TIME_WIDTH: usize = 24;
@@ -20,7 +20,7 @@ const TIME_WIDTH: usize = 24;
 const BUFFERS: usize = 8 << 20;
 
 pub struct LogReader {
-    folder: Folder,
+    folder: StateFolder,
     /// Whether every log of the folder is wanted, also those still to come.
     all: bool,
     known: BTreeSet<PathBuf>,
@@ -29,7 +29,7 @@ pub struct LogReader {
 
 impl LogReader {
     /// Of one app, or else of all apps and the supervisor.
-    pub fn new(folder: &Folder, app: Option<&str>) -> LogReader {
+    pub fn new(folder: &StateFolder, app: Option<&str>) -> LogReader {
         let first = app.map_or_else(|| supervisor_path(folder), |app| app_path(folder, app));
         LogReader {
             folder: folder.clone(),
@@ -40,7 +40,7 @@ impl LogReader {
     }
 
     /// `app` is any word that a user typed.
-    pub fn has_log(folder: &Folder, app: &str) -> bool {
+    pub fn has_log(folder: &StateFolder, app: &str) -> bool {
         !app.contains('/') && app_path(folder, app).exists()
     }
 
@@ -266,7 +266,7 @@ mod tests {
 
     #[test]
     fn the_last_lines_reach_back_into_the_older_file() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let path = app_path(&folder, "web");
         let long = "x".repeat(200_000) + "\n";
         let lines = ["a\n", &long, "c\n", "d\n"];
@@ -281,7 +281,7 @@ mod tests {
 
     #[test]
     fn following_neither_skips_nor_repeats_a_line() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let path = app_path(&folder, "web");
         let mut reader = LogReader::new(&folder, None);
         assert_eq!(read(&mut reader), "");
@@ -302,7 +302,7 @@ mod tests {
 
     #[test]
     fn logs_are_merged_by_time() {
-        let (_root, folder) = Folder::temporary();
+        let (_root, folder) = StateFolder::temporary();
         let line = |second: u8| format!("2027-01-02T09:43:0{second}.000Z x\n");
         append(&app_path(&folder, "zso"), &(line(1) + &line(4)));
         append(&app_path(&folder, "web"), &(line(2) + &line(5)));

@@ -7,11 +7,11 @@ mod wait;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use self::record::Record;
+use self::record::FailureRecord;
 use self::wait::Waits;
 use super::site::{Incident, Site};
 use crate::config::{Handoff, Hook};
-use crate::policy::{Action, Event, Failure, Fleet, Notice, Verdict};
+use crate::policy::{Action, Event, Failure, Fleet, FleetCommand, LogEvent};
 use crate::protocol::{AppState, Lane, PerLane, StopReason};
 
 /// A handshake that takes this long may end after the stop signal. zso cannot tell it from one
@@ -19,7 +19,7 @@ use crate::protocol::{AppState, Lane, PerLane, StopReason};
 const SLOW_HANDSHAKE: Duration = Duration::from_millis(500);
 
 pub struct Audit {
-    records: Vec<PerLane<Record>>,
+    records: Vec<PerLane<FailureRecord>>,
     waits: Vec<Waits>,
     /// The fleet's last answer to each app was no.
     is_denied: Vec<bool>,
@@ -44,9 +44,9 @@ impl Audit {
     }
 
     /// Before the policy is told.
-    pub fn hear(&mut self, app: usize, site: &Site, event: &Event, now: Instant) {
-        if let Event::Verdict(verdict @ (Verdict::Start | Verdict::Refuse)) = *event {
-            self.is_denied[app] = verdict == Verdict::Refuse;
+    pub fn on_event(&mut self, app: usize, site: &Site, event: &Event, now: Instant) {
+        if let Event::Fleet(command @ (FleetCommand::Start | FleetCommand::Refuse)) = *event {
+            self.is_denied[app] = command == FleetCommand::Refuse;
         }
         let records = &mut self.records[app];
         let mut changes_lane = false;
@@ -54,7 +54,7 @@ impl Audit {
             records[lane].is_limited |= site.processes[lane]
                 .as_ref()
                 .is_some_and(|it| it.server.is_limited());
-            changes_lane |= records[lane].hear(lane, event, &site.rules, now);
+            changes_lane |= records[lane].on_event(lane, event, &site.settings, now);
         }
         if changes_lane {
             records.0.swap(0, 1);
@@ -63,21 +63,24 @@ impl Audit {
 
     /// Before the action is carried out.
     pub fn judge(&mut self, sites: &[Site], app: usize, action: Action, now: Instant) {
-        let (site, rules) = (&sites[app], &sites[app].rules);
+        let (site, settings) = (&sites[app], &sites[app].settings);
         match action {
             Action::Start(lane) | Action::StartAside(lane) => {
                 let is_aside = action == Action::StartAside(lane);
                 self.records[app][lane] = self.records[app][lane].next(is_aside, now);
 
-                let may_overlap = rules.overlap || rules.handoff == Handoff::Connection;
+                let may_overlap = settings.overlap || settings.handoff == Handoff::Connection;
                 let is_second = site.processes[lane].is_some()
                     || site.is_moving()
                     || site.is_awake() && !may_overlap;
                 self.forbid(app, is_second, "two instances ran at once");
                 let is_rival = |(index, other): (usize, &Site)| {
-                    index != app && other.is_awake() && other.rules.exclusive == rules.exclusive
+                    index != app
+                        && other.is_awake()
+                        && other.settings.exclusive == settings.exclusive
                 };
-                let is_taken = rules.exclusive.is_some() && sites.iter().enumerate().any(is_rival);
+                let is_taken =
+                    settings.exclusive.is_some() && sites.iter().enumerate().any(is_rival);
                 self.forbid(app, is_taken, "two apps of one exclusive name ran at once");
             }
             Action::Move(lane) => {
@@ -87,9 +90,9 @@ impl Audit {
                 let is_blocked = site.is_moving() || site.processes[!lane].is_some();
                 self.forbid(app, is_futile || is_blocked, "a move was out of place");
             }
-            Action::Relay(_) if !rules.handoff.zso_accepts() => {
+            Action::Relay(_) if !settings.handoff.zso_accepts() => {
                 let is_stuck = |lane| self.records[app][lane].is_immovable;
-                let is_needed = rules.ready.is_some() && Lane::BOTH.into_iter().any(is_stuck);
+                let is_needed = settings.ready.is_some() && Lane::BOTH.into_iter().any(is_stuck);
                 self.forbid(app, !is_needed, "clients were relayed without need");
             }
             Action::Refuse {
@@ -105,12 +108,14 @@ impl Audit {
                 let breach = signal::breach(site, lane, record, now);
                 record.signalled_at = Some(now);
                 record.has_left_queue =
-                    record.is_overdue(rules, now) && site.queued(lane).next().is_some();
+                    record.is_overdue(settings, now) && site.queued(lane).next().is_some();
                 self.forbid(app, breach.is_some(), &breach.unwrap_or_default());
             }
             Action::Kill(lane) if site.processes[lane].is_some() => {
-                let is_overdue = (self.records[app][lane].signalled_at.zip(rules.stop_timeout))
-                    .is_some_and(|(at, timeout)| now >= at + timeout);
+                let is_overdue = (self.records[app][lane]
+                    .signalled_at
+                    .zip(settings.stop_timeout))
+                .is_some_and(|(at, timeout)| now >= at + timeout);
                 self.forbid(app, !is_overdue, "KILL came before the stop timeout");
             }
             Action::Hook(lane, Hook::Draining, reason) => {
@@ -118,17 +123,17 @@ impl Audit {
                 let is_final = match reason {
                     Some(StopReason::Idle | StopReason::Pressure) => false,
                     Some(StopReason::Requested) => true,
-                    _ => rules.busy.is_none(),
+                    _ => settings.busy.is_none(),
                 };
                 let record = &mut self.records[app][lane];
                 let is_repeated = std::mem::replace(&mut record.is_announced, is_final);
                 self.forbid(app, is_repeated, "a hook ran twice in one drain");
             }
             Action::AskBusy(lane) => self.records[app][lane].is_announced = false,
-            Action::Tell(lane, Notice::Cut(cut)) => {
+            Action::Log(lane, LogEvent::Cut(cut)) => {
                 self.records[app][lane].counted = cut.unfinished + cut.silent
             }
-            Action::Tell(lane, Notice::Failed(failure)) => {
+            Action::Log(lane, LogEvent::Failed(failure)) => {
                 self.records[app][lane].fail(now);
                 self.waits[app].excuse(site);
                 // The restart that it was started for is called off.
@@ -169,9 +174,9 @@ impl Audit {
     }
 
     /// Before `span` passes, in which nothing happens.
-    pub fn judge_waits(&mut self, sites: &[Site], fleet: &Fleet, span: Range<Instant>) {
+    pub fn judge_waits(&mut self, sites: &[Site], fleet: &Fleet<usize>, span: Range<Instant>) {
         for (app, site) in sites.iter().enumerate() {
-            let is_limited = fleet.obstacle(app).is_some();
+            let is_limited = fleet.blocked_by(app).is_some();
             let stalled = self.waits[app].pass(site, &self.records[app], is_limited, &span);
             if let Some(client) = stalled.filter(|_| self.breach.is_none()) {
                 let breach = format!("client {client} was stalled: {:#?}", site.app);
@@ -184,8 +189,8 @@ impl Audit {
     pub fn judge_timer(&mut self, sites: &[Site]) {
         let is_asleep = |site: &Site| {
             !site.is_awake()
-                && !site.rules.keep_awake
-                && site.app.presence(&site.rules) == Default::default()
+                && !site.settings.keep_awake
+                && site.app.summary(&site.settings) == Default::default()
         };
         if sites.iter().all(is_asleep) {
             self.breach

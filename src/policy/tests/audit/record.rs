@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use crate::config::Settings;
-use crate::policy::{Event, Haste, News, Verdict};
-use crate::protocol::{Lane, Order};
+use crate::policy::{Event, FleetCommand, InstanceEvent, ShutdownMode};
+use crate::protocol::{Command, Lane};
 
 #[derive(Debug, Default)]
-pub struct Record {
+pub struct FailureRecord {
     began: Option<Instant>,
     clients: u64,
     memory: u64,
@@ -26,7 +26,7 @@ pub struct Record {
     /// It does not take every client that comes.
     pub is_limited: bool,
     /// The stop that its app is in, which holds for later instances too.
-    pub retiring: Option<Haste>,
+    pub shutting_down: Option<ShutdownMode>,
     /// The `draining` hook has run for a drain that nothing calls off.
     pub is_announced: bool,
     is_aside: bool,
@@ -39,46 +39,55 @@ pub struct Record {
     pub has_left_queue: bool,
 }
 
-impl Record {
+impl FailureRecord {
     /// The record of the instance that starts on the same lane.
-    pub fn next(&self, is_aside: bool, now: Instant) -> Record {
-        let mut record = Record {
+    pub fn next(&self, is_aside: bool, now: Instant) -> FailureRecord {
+        let mut record = FailureRecord {
             began: Some(now),
             is_aside,
-            ..Record::default()
+            ..FailureRecord::default()
         };
         // A reload's next owner has instances of its own.
-        if let Some(haste) = self.retiring.filter(|&haste| haste > Haste::Gentle) {
-            record.retire(haste, now);
+        if let Some(shutdown_mode) = self
+            .shutting_down
+            .filter(|&shutdown_mode| shutdown_mode > ShutdownMode::Gentle)
+        {
+            record.retire(shutdown_mode, now);
         }
         record
     }
 
     /// Returns whether the instance has changed its lane.
-    pub fn hear(&mut self, lane: Lane, event: &Event, rules: &Settings, now: Instant) -> bool {
+    pub fn on_event(
+        &mut self,
+        lane: Lane,
+        event: &Event,
+        settings: &Settings,
+        now: Instant,
+    ) -> bool {
         let mut is_due = false;
         match *event {
-            Event::Order(Order::Stop { now }) => {
+            Event::Command(Command::Stop { now }) => {
                 (is_due, self.is_urgent) = (true, true);
                 self.is_hasty |= now;
             }
-            Event::Order(Order::Restart { now } | Order::Sleep { now }) => {
+            Event::Command(Command::Restart { now } | Command::Sleep { now }) => {
                 is_due = true;
                 self.is_hasty |= now;
             }
             // It makes a restart of an idle stop.
-            Event::Order(Order::Wake) => is_due = self.draining_since.is_some(),
-            Event::Retire(haste) => self.retire(haste, now),
-            Event::WindDown(haste) => {
+            Event::Command(Command::Wake) => is_due = self.draining_since.is_some(),
+            Event::Shutdown(shutdown_mode) => self.retire(shutdown_mode, now),
+            Event::WindDown(shutdown_mode) => {
                 is_due = true;
-                self.retiring = self.retiring.max(Some(haste));
+                self.shutting_down = self.shutting_down.max(Some(shutdown_mode));
             }
-            Event::Verdict(Verdict::EndTurn) => self.ends_turn = true,
-            Event::Verdict(Verdict::KeepTurn) => self.ends_turn = false,
-            Event::On(it, News::Arrived { clients }) if it == lane => {
+            Event::Fleet(FleetCommand::EndTurn) => self.ends_turn = true,
+            Event::Fleet(FleetCommand::KeepTurn) => self.ends_turn = false,
+            Event::On(it, InstanceEvent::Arrived { clients }) if it == lane => {
                 self.clients += u64::from(clients)
             }
-            Event::On(it, News::Weighed { bytes }) if it == lane => self.memory = bytes,
+            Event::On(it, InstanceEvent::Memory { bytes }) if it == lane => self.memory = bytes,
             Event::Moved(has_moved) if std::mem::take(&mut self.is_moving) => {
                 if has_moved {
                     return !std::mem::take(&mut self.is_aside);
@@ -87,23 +96,23 @@ impl Record {
             }
             _ => {}
         }
-        let is_too_big = (rules.max_memory).is_some_and(|limit| self.memory > limit.get());
+        let is_too_big = (settings.max_memory).is_some_and(|limit| self.memory > limit.get());
         self.is_urgent |= is_too_big;
         if is_due
             || is_too_big
-            || (rules.max_requests).is_some_and(|limit| self.clients >= limit.get())
-            || (self.began.zip(rules.max_age)).is_some_and(|(began, age)| now >= began + age)
+            || (settings.max_requests).is_some_and(|limit| self.clients >= limit.get())
+            || (self.began.zip(settings.max_age)).is_some_and(|(began, age)| now >= began + age)
         {
             self.due_since.get_or_insert(now);
         }
         false
     }
 
-    fn retire(&mut self, haste: Haste, now: Instant) {
-        self.retiring = self.retiring.max(Some(haste));
+    fn retire(&mut self, shutdown_mode: ShutdownMode, now: Instant) {
+        self.shutting_down = self.shutting_down.max(Some(shutdown_mode));
         self.due_since.get_or_insert(now);
-        self.is_urgent |= haste > Haste::Gentle;
-        self.is_hasty |= haste >= Haste::Now;
+        self.is_urgent |= shutdown_mode > ShutdownMode::Gentle;
+        self.is_hasty |= shutdown_mode >= ShutdownMode::Now;
     }
 
     pub fn fail(&mut self, now: Instant) {
@@ -112,9 +121,9 @@ impl Record {
     }
 
     /// Whether its drain can have lasted for `drainTimeout`.
-    pub fn is_overdue(&self, rules: &Settings, now: Instant) -> bool {
+    pub fn is_overdue(&self, settings: &Settings, now: Instant) -> bool {
         let since = (self.due_since).map(|due| self.draining_since.map_or(due, |it| it.min(due)));
-        (since.zip(rules.drain_timeout)).is_some_and(|(since, timeout)| now >= since + timeout)
+        (since.zip(settings.drain_timeout)).is_some_and(|(since, timeout)| now >= since + timeout)
     }
 
     /// Whether it could not wait for the other lane to become free.

@@ -4,8 +4,8 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::record::Record;
-use crate::policy::Haste;
+use super::record::FailureRecord;
+use crate::policy::ShutdownMode;
 use crate::policy::tests::site::Site;
 use crate::protocol::{BreakerState, Lane, PerLane};
 
@@ -36,7 +36,7 @@ impl Waits {
     pub fn pass(
         &mut self,
         site: &Site,
-        records: &PerLane<Record>,
+        records: &PerLane<FailureRecord>,
         is_limited: bool,
         span: &Range<Instant>,
     ) -> Option<usize> {
@@ -67,7 +67,12 @@ fn is_apps_time(site: &Site, now: Instant) -> bool {
 }
 
 /// Every exception to the promise.
-fn is_exception(site: &Site, records: &PerLane<Record>, is_limited: bool, now: Instant) -> bool {
+fn is_exception(
+    site: &Site,
+    records: &PerLane<FailureRecord>,
+    is_limited: bool,
+    now: Instant,
+) -> bool {
     let of_instance = |lane: Lane| {
         let record = &records[lane];
         site.processes[lane].as_ref().is_some_and(|process| {
@@ -78,7 +83,7 @@ fn is_exception(site: &Site, records: &PerLane<Record>, is_limited: bool, now: I
                 || site.ignores_clients(lane);
             // A stop, `maxMemory` or a turn. An eviction is a failure.
             let is_for_good = record.is_urgent || record.ends_turn;
-            record.is_overdue(&site.rules, now)
+            record.is_overdue(&site.settings, now)
                 || is_for_good
                 || record.is_immovable
                 || is_failing
@@ -92,11 +97,11 @@ fn is_exception(site: &Site, records: &PerLane<Record>, is_limited: bool, now: I
 
 /// Every reason to give the fallback to clients of an address that the server listens on, but
 /// for the fleet's refusal.
-pub fn may_refuse(site: &Site, records: &PerLane<Record>, now: Instant) -> bool {
+pub fn may_refuse(site: &Site, records: &PerLane<FailureRecord>, now: Instant) -> bool {
     let of_instance = |lane: Lane| {
         let record = &records[lane];
-        let is_last = record.retiring > Some(Haste::Gentle)
-            && (record.is_hasty || record.is_overdue(&site.rules, now));
+        let is_last = record.shutting_down > Some(ShutdownMode::Gentle)
+            && (record.is_hasty || record.is_overdue(&site.settings, now));
         record.has_failed || record.is_limited || is_last
     };
     !site.app.is_in_service()

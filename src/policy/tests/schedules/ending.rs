@@ -13,13 +13,14 @@ use crate::policy::Event;
 use crate::policy::tests::site::{Outcome, Process, Request, Site};
 use crate::policy::tests::world::World;
 use crate::policy::tests::{keep_alive, ms, secs};
-use crate::protocol::{BreakerState, Lane, Order};
+use crate::protocol::{BreakerState, Command, Lane};
 
 /// How long a queue may stand still. Every timeout is at most 10 s, and a few of them can follow
 /// each other for each app that is served first.
 const LONGEST_WAIT: Duration = Duration::from_secs(180);
 /// A start, `startDelay`, `warmUp`, twice `drainTimeout` and `stopTimeout`, and a slow handshake.
-const LONGEST_REPLACEMENT: Duration = Duration::from_secs(3 + 15 + 15 + 2 * 10 + 10 + 3);
+/// All that twice, since the instance may itself be replacing another.
+const LONGEST_REPLACEMENT: Duration = Duration::from_secs(2 * (3 + 15 + 15 + 2 * 10 + 10 + 3));
 
 /// What is still due from one app.
 struct Wait {
@@ -39,7 +40,7 @@ impl Wait {
     fn goes_well(&mut self, site: &Site, retires: bool, now: Instant) -> bool {
         let before = self.left();
         self.clients.retain(|&client| site.is_waiting(client));
-        self.owes_end = retires && (site.is_awake() || !site.app.has_retired());
+        self.owes_end = retires && (site.is_awake() || !site.app.has_shut_down());
         if self.left() < before {
             self.since = now;
         }
@@ -100,7 +101,7 @@ pub fn catches_up(
 pub fn rests(world: &mut World) -> Result<(), String> {
     for site in &mut world.sites {
         site.events
-            .push_back(Event::Order(Order::Sleep { now: false }));
+            .push_back(Event::Command(Command::Sleep { now: false }));
     }
     let is_at_rest =
         |world: &World| world.deadline().is_none() && !world.sites.iter().any(Site::is_awake);
@@ -129,18 +130,18 @@ pub fn recovers(world: &mut World, dice: &mut Rng) -> Result<(), String> {
             .flatten()
             .for_each(|process| process.server.never_accepts = false);
         // Under `connection` each client gets the program as it is then.
-        if site.rules.handoff != Handoff::Connection {
+        if site.settings.handoff != Handoff::Connection {
             Lane::BOTH
                 .into_iter()
                 .for_each(|lane| site.exit(lane, false));
         }
-        site.events.push_back(Event::Order(Order::Start));
+        site.events.push_back(Event::Command(Command::Start));
     }
     world.run_until(secs(61), |world| {
         world
             .sites
             .iter()
-            .all(|site| site.app.weight(world.now, &site.rules).is_some())
+            .all(|site| site.app.weight(world.now, &site.settings).is_some())
     });
     for app in 0..world.sites.len() {
         // The first is the breaker's trial, and the second must not have to wait for its end.
@@ -174,21 +175,21 @@ pub fn is_replaced(world: &mut World, dice: &mut Rng) -> Result<(), String> {
     };
     let app = world.sites.len() - 1;
     let (last, site) = (world.sites[app].starts, &mut world.sites[app]);
-    let rules = Arc::make_mut(&mut site.rules);
+    let settings = Arc::make_mut(&mut site.settings);
 
     let mut way = dice.u32(..4);
     match way {
-        0 if rules.handoff != Handoff::Connection => rules.max_requests = NonZeroU64::new(3),
-        1 if rules.handoff != Handoff::Connection => rules.max_age = Some(secs(3)),
+        0 if settings.handoff != Handoff::Connection => settings.max_requests = NonZeroU64::new(3),
+        1 if settings.handoff != Handoff::Connection => settings.max_age = Some(secs(3)),
         _ => way = way.max(2),
     }
     (0..3).for_each(|_| _ = world.connect_to(app, client(dice)));
     match way {
         2 => world.sites[app]
             .events
-            .push_back(Event::Order(Order::Restart { now: false })),
+            .push_back(Event::Command(Command::Restart { now: false })),
         3 => world.sites[app].bequeath(),
-        _ => world.sites[app].events.push_back(Event::Nudge),
+        _ => world.sites[app].events.push_back(Event::Tick),
     }
     let (end, pause) = (world.now + LONGEST_REPLACEMENT, ms(dice.u64(100..1000)));
     let is_old = |process: &Process| process.number <= last;

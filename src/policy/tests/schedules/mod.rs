@@ -18,8 +18,8 @@ use self::random::{any_limits, any_request, any_rules, any_server, good_server, 
 use super::site::Site;
 use super::world::{Sabotage, World};
 use super::{ms, request, secs};
-use crate::policy::{Event, Haste};
-use crate::protocol::{Lane, Order};
+use crate::policy::{Event, ShutdownMode};
+use crate::protocol::{Command, Lane};
 
 const SCHEDULES: u64 = 500;
 /// A run ends at this many failures.
@@ -30,12 +30,12 @@ fn describe(world: &World, app: usize) {
     let Site {
         is_unix,
         server,
-        rules,
+        settings,
         ..
     } = &world.sites[app];
     world.trace(
         app,
-        format_args!("is {server:?}, Unix: {is_unix}, {rules:?}"),
+        format_args!("is {server:?}, Unix: {is_unix}, {settings:?}"),
     );
 }
 
@@ -49,13 +49,13 @@ fn step(world: &mut World, dice: &mut Rng) {
         12..=19 => world.run(span(dice)),
         20..=23 => {
             let now = dice.u32(..8) == 0;
-            let (restart, sleep) = (Order::Restart { now }, Order::Sleep { now });
-            let (start, stop) = (Order::Start, Order::Stop { now });
-            let order = pick(
+            let (restart, sleep) = (Command::Restart { now }, Command::Sleep { now });
+            let (start, stop) = (Command::Start, Command::Stop { now });
+            let command = pick(
                 dice,
-                &[restart, restart, Order::Wake, sleep, start, start, stop],
+                &[restart, restart, Command::Wake, sleep, start, start, stop],
             );
-            site.events.push_back(Event::Order(order));
+            site.events.push_back(Event::Command(command));
         }
         24 => site.exit(lane, dice.bool()),
         25 => site.processes[lane]
@@ -66,11 +66,11 @@ fn step(world: &mut World, dice: &mut Rng) {
             describe(world, app);
         }
         27 => {
-            tune(Arc::make_mut(&mut site.rules), dice);
+            tune(Arc::make_mut(&mut site.settings), dice);
             site.events.push_back(if dice.bool() {
-                Event::Nudge
+                Event::Tick
             } else {
-                Event::Order(Order::Restart { now: false })
+                Event::Command(Command::Restart { now: false })
             });
             world.fleet.limits = any_limits(dice);
             world.fleet.review();
@@ -111,12 +111,16 @@ fn breach(seed: u64, sabotage: Option<Sabotage>) -> Result<(), String> {
 
     let retires = dice.u32(..3) == 0;
     if retires {
-        let haste = pick(dice, &[Haste::Drain, Haste::Brief]);
+        let shutdown_mode = pick(dice, &[ShutdownMode::Drain, ShutdownMode::Brief]);
         if world.sites.len() > 1 {
-            (world.sites.iter_mut()).for_each(|site| site.events.push_back(Event::WindDown(haste)));
+            (world.sites.iter_mut())
+                .for_each(|site| site.events.push_back(Event::WindDown(shutdown_mode)));
             world.run(span(dice));
         }
-        world.sites.iter_mut().for_each(|site| site.retire(haste));
+        world
+            .sites
+            .iter_mut()
+            .for_each(|site| site.retire(shutdown_mode));
     }
     if dice.u32(..3) == 0 {
         let pause = span(dice) + ms(200);

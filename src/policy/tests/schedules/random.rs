@@ -6,8 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::config::{
-    BreakerRules, Check, Command, DrainQuiet, Handoff, Health, Hook, Limits, Priority, Ready,
-    Settings,
+    BreakerSettings, Check, CommandLine, DrainQuiet, Handoff, Health, Hook, Limits, Priority,
+    Ready, Settings,
 };
 use crate::policy::tests::site::{FOREVER, Reply, Request, Server};
 use crate::policy::tests::{ms, secs};
@@ -25,8 +25,8 @@ pub fn span(dice: &mut Rng) -> Duration {
     ms(dice.u64(..=longest))
 }
 
-fn any_breaker(dice: &mut Rng) -> BreakerRules {
-    BreakerRules {
+fn any_breaker(dice: &mut Rng) -> BreakerSettings {
+    BreakerSettings {
         failures: NonZeroU32::MIN.saturating_add(dice.u32(..3)),
         error_percent: NonZeroU32::new(pick(dice, &[0, 10, 50])),
         volume: dice.u32(1..8),
@@ -36,35 +36,39 @@ fn any_breaker(dice: &mut Rng) -> BreakerRules {
 }
 
 /// New values for the keys that a reload changes under a running instance.
-pub fn tune(rules: &mut Settings, dice: &mut Rng) {
-    let command = || Command::Line("true".into());
+pub fn tune(settings: &mut Settings, dice: &mut Rng) {
+    let command = || CommandLine::Line("true".into());
     let limit = |dice: &mut Rng, one_in| sometimes(dice, one_in, |dice| span(dice) + ms(1));
-    rules.priority = pick(dice, &[Priority::Low, Priority::Normal, Priority::High]);
-    [rules.start_timeout, rules.drain_timeout, rules.stop_timeout] =
-        [(); 3].map(|()| Some(secs(dice.u64(5..=10))));
-    rules.breaker = sometimes(dice, 2, any_breaker).unwrap_or_default();
-    if rules.handoff == Handoff::Connection {
+    settings.priority = pick(dice, &[Priority::Low, Priority::Normal, Priority::High]);
+    [
+        settings.start_timeout,
+        settings.drain_timeout,
+        settings.stop_timeout,
+    ] = [(); 3].map(|()| Some(secs(dice.u64(5..=10))));
+    settings.breaker = sometimes(dice, 2, any_breaker).unwrap_or_default();
+    if settings.handoff == Handoff::Connection {
         return;
     }
     let quiet = |dice: &mut Rng| DrainQuiet::Set(dice.bool().then(|| span(dice)));
-    rules.drain_quiet = sometimes(dice, 5, quiet).unwrap_or(DrainQuiet::Default);
-    (rules.idle_timeout, rules.freeze_after) = (limit(dice, 2), limit(dice, 4));
-    rules.quiet_timeout = limit(dice, 8);
-    rules.max_age = limit(dice, 8).map(|age| age + secs(1));
-    rules.max_requests = sometimes(dice, 2, |dice| NonZeroU64::new(dice.u64(1..12))).flatten();
-    rules.max_memory = sometimes(dice, 8, |_| NonZeroU64::new(100)).flatten();
-    rules.keep_awake = dice.u32(..10) == 0;
-    rules.busy = sometimes(dice, 5, |_| command());
-    rules.overlap = !rules.handoff.zso_accepts() && rules.exclusive.is_none() && dice.u32(..3) == 0;
-    (rules.start_delay, rules.warm_up) = (limit(dice, 4), limit(dice, 3));
+    settings.drain_quiet = sometimes(dice, 5, quiet).unwrap_or(DrainQuiet::Default);
+    (settings.idle_timeout, settings.freeze_after) = (limit(dice, 2), limit(dice, 4));
+    settings.quiet_timeout = limit(dice, 8);
+    settings.max_age = limit(dice, 8).map(|age| age + secs(1));
+    settings.max_requests = sometimes(dice, 2, |dice| NonZeroU64::new(dice.u64(1..12))).flatten();
+    settings.max_memory = sometimes(dice, 8, |_| NonZeroU64::new(100)).flatten();
+    settings.keep_awake = dice.u32(..10) == 0;
+    settings.busy = sometimes(dice, 5, |_| command());
+    settings.overlap =
+        !settings.handoff.zso_accepts() && settings.exclusive.is_none() && dice.u32(..3) == 0;
+    (settings.start_delay, settings.warm_up) = (limit(dice, 4), limit(dice, 3));
     let check = Some(Check::Command(command()));
-    rules.health = sometimes(dice, 3, |_| Health {
+    settings.health = sometimes(dice, 3, |_| Health {
         check,
         interval: secs(1),
         lease: secs(3),
         timeout: secs(1),
     });
-    rules.hooks = [Hook::Ready, Hook::Draining, Hook::Stopped]
+    settings.hooks = [Hook::Ready, Hook::Draining, Hook::Stopped]
         .into_iter()
         .filter(|_| dice.u32(..5) == 0)
         .map(|hook| (hook, command()))
@@ -83,15 +87,15 @@ pub fn any_rules(dice: &mut Rng) -> Settings {
         ],
     );
     let ready = sometimes(dice, 4, |_| Ready::Notify).filter(|_| handoff != Handoff::Connection);
-    let mut rules = Settings {
+    let mut settings = Settings {
         handoff,
         ready,
         graceful: dice.u32(..4) == 0,
         exclusive: sometimes(dice, 4, |_| "gpu".into()),
         ..Settings::default()
     };
-    tune(&mut rules, dice);
-    rules
+    tune(&mut settings, dice);
+    settings
 }
 
 pub fn good_server(dice: &mut Rng) -> Server {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{ADDRESSES, Outcome, Process, Server, Site};
 use crate::config::{Handoff, Hook};
-use crate::policy::{Action, Event, News};
+use crate::policy::{Action, Event, InstanceEvent};
 use crate::protocol::Lane;
 
 /// How long a hook or a check takes.
@@ -13,7 +13,7 @@ const JOB: Duration = Duration::from_millis(30);
 impl Site {
     pub fn act(&mut self, action: Action, now: Instant) {
         match action {
-            Action::Look(_) | Action::Remind(_) => {}
+            Action::Observe(_) | Action::Remind(_) => {}
             Action::Steer(lane, share) => {
                 (self.front, self.share, self.reaches_over) = (lane, share, None)
             }
@@ -33,7 +33,7 @@ impl Site {
                     }
                 }
             }
-            Action::Relay(lane) if self.rules.handoff.zso_accepts() => {
+            Action::Relay(lane) if self.settings.handoff.zso_accepts() => {
                 self.reaches_over = Some(!lane)
             }
             Action::Relay(lane) => {
@@ -56,12 +56,12 @@ impl Site {
             Action::Hook(lane, hook, _) => {
                 self.hooks.push(hook);
                 match hook {
-                    Hook::Draining => self.answer(lane, now + JOB, News::Announced),
+                    Hook::Draining => self.answer(lane, now + JOB, InstanceEvent::Announced),
                     Hook::Stopped => self.jobs.push((now + JOB, None)),
                     Hook::Starting | Hook::Ready | Hook::Failing => {}
                 }
             }
-            Action::Tell(_, notice) => self.notices.push(notice),
+            Action::Log(_, notice) => self.notices.push(notice),
             Action::Kill(lane) => self.exit(lane, false),
             Action::Probe(lane)
             | Action::Admit(lane, _)
@@ -74,31 +74,31 @@ impl Site {
         }
     }
 
-    fn answer(&mut self, lane: Lane, at: Instant, news: News) {
+    fn answer(&mut self, lane: Lane, at: Instant, event: InstanceEvent) {
         self.jobs.extend(
             self.processes[lane]
                 .as_ref()
-                .map(|process| (at, Some((process.number, news)))),
+                .map(|process| (at, Some((process.number, event)))),
         );
     }
 
     fn start(&mut self, lane: Lane, is_aside: bool, now: Instant) {
         self.starts += 1;
-        let server = if self.rules.handoff == Handoff::Connection {
+        let server = if self.settings.handoff == Handoff::Connection {
             Server::default()
         } else {
             self.server
         };
         self.processes[lane] = Some(Process::new(self.starts, server, is_aside, now));
         self.events
-            .retain(|event| !matches!(event, Event::On(_, News::Arrived { .. })));
+            .retain(|event| !matches!(event, Event::On(_, InstanceEvent::Arrived { .. })));
         if !is_aside {
             self.report_queue(lane);
         }
         self.answer(
             lane,
             now + server.boot + JOB,
-            News::Weighed {
+            InstanceEvent::Memory {
                 bytes: server.memory,
             },
         );
@@ -108,7 +108,7 @@ impl Site {
         let queues = self.sockets.iter().flat_map(|lanes| &lanes[lane].queue);
         let clients = queues.flatten().count() as u32;
         self.events
-            .push_back(Event::On(lane, News::Arrived { clients }));
+            .push_back(Event::On(lane, InstanceEvent::Arrived { clients }));
     }
 
     pub(super) fn end_move(&mut self, lane: Lane) {
@@ -128,9 +128,11 @@ impl Site {
         };
         let server = process.server;
         match action {
-            Action::Probe(_) if self.rules.ready.is_some() || self.rules.handoff.zso_accepts() => {
+            Action::Probe(_)
+                if self.settings.ready.is_some() || self.settings.handoff.zso_accepts() =>
+            {
                 if process.has_booted(now) && !server.never_accepts {
-                    self.answer(lane, now, News::Ready);
+                    self.answer(lane, now, InstanceEvent::Ready);
                 }
             }
             Action::Probe(_) => {
@@ -143,7 +145,7 @@ impl Site {
             Action::Suspend(_) => {
                 let all = std::mem::replace(&mut process.suspended, true);
                 self.events
-                    .push_back(Event::On(lane, News::Suspended { all }));
+                    .push_back(Event::On(lane, InstanceEvent::Suspended { all }));
             }
             Action::Freeze(_) => (process.suspended, process.frozen) = (true, true),
             Action::Resume(_) => (process.suspended, process.frozen) = (false, false),
@@ -153,11 +155,13 @@ impl Site {
             }
             Action::AskBusy(_) => {
                 let busy = now < process.busy_until;
-                self.answer(lane, now + JOB, News::Busy(busy));
+                self.answer(lane, now + JOB, InstanceEvent::Busy(busy));
             }
-            Action::CheckHealth(_) => {
-                self.answer(lane, now + JOB, News::Healthy(!server.fails_checks))
-            }
+            Action::CheckHealth(_) => self.answer(
+                lane,
+                now + JOB,
+                InstanceEvent::Healthy(!server.fails_checks),
+            ),
             other => unreachable!("{other:?} is not for a process"),
         }
     }

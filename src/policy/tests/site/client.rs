@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::protocol::Stage;
+use crate::protocol::ConnectionStage;
 
 /// Longer than any test.
 pub const FOREVER: Duration = Duration::from_secs(1_000_000);
@@ -114,17 +114,20 @@ impl Held {
     }
 
     /// Who spoke last on the wire, and how long ago.
-    pub fn on_the_wire(&self, now: Instant) -> (Stage, Duration) {
+    pub fn on_the_wire(&self, now: Instant) -> (ConnectionStage, Duration) {
         let Some(since) = self.since_request(now) else {
-            return (Stage::Unused, now - self.accepted);
+            return (ConnectionStage::Unused, now - self.accepted);
         };
         match (since.checked_sub(self.request.work), self.request.reply) {
-            (Some(since_answer), _) => (Stage::Answered, since_answer),
-            (None, Reply::AtTheEnd) => (Stage::Unanswered, since),
-            (None, Reply::Early) => (Stage::Answered, since),
+            (Some(since_answer), _) => (ConnectionStage::Answered, since_answer),
+            (None, Reply::AtTheEnd) => (ConnectionStage::Unanswered, since),
+            (None, Reply::Early) => (ConnectionStage::Answered, since),
             (None, Reply::Streamed(period)) => {
                 let since_chunk = since.as_nanos() % period.as_nanos();
-                (Stage::Answered, Duration::from_nanos(since_chunk as u64))
+                (
+                    ConnectionStage::Answered,
+                    Duration::from_nanos(since_chunk as u64),
+                )
             }
         }
     }

@@ -3,7 +3,7 @@
 
 mod act;
 mod client;
-mod look;
+mod observe;
 mod server;
 
 use std::collections::VecDeque;
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use self::client::{Client, FOREVER, Held, Outcome, Reply, Request};
 pub use self::server::{Process, Server};
 use crate::config::{Hook, Settings};
-use crate::policy::{App, Event, Gate, Haste, News, Notice};
+use crate::policy::{AcceptLimit, AppPolicy, Event, InstanceEvent, LogEvent, ShutdownMode};
 use crate::protocol::{AppState, Lane, PerLane, Share};
 
 /// The server listens on the first address and ignores the second.
@@ -39,15 +39,15 @@ struct Socket {
 }
 
 pub struct Site {
-    pub app: App,
-    pub rules: Arc<Settings>,
+    pub app: AppPolicy,
+    pub settings: Arc<Settings>,
     pub server: Server,
     /// Its sockets are Unix ones, and zso is not root.
     pub is_unix: bool,
     /// A fault of the supervisor, which must not relay clients from other machines.
     pub relays_everyone: bool,
     pub starts: usize,
-    pub notices: Vec<Notice>,
+    pub notices: Vec<LogEvent>,
     pub hooks: Vec<Hook>,
     pub clients: Vec<Client>,
     pub processes: PerLane<Option<Process>>,
@@ -67,18 +67,18 @@ pub struct Site {
     reaches_over: Option<Lane>,
     sockets: [PerLane<Socket>; ADDRESSES],
     handshakes: Vec<(Instant, Lane, usize)>,
-    /// The ends of hooks and checks, each with its news for the instance of a number. `None` is
+    /// The ends of hooks and checks, each with its event for the instance of a number. `None` is
     /// the `stopped` hook.
-    jobs: Vec<(Instant, Option<(usize, News)>)>,
+    jobs: Vec<(Instant, Option<(usize, InstanceEvent)>)>,
 }
 
 impl Site {
-    pub fn new(rules: Settings, server: Server) -> Site {
+    pub fn new(settings: Settings, server: Server) -> Site {
         let (app, notices, hooks, clients, processes, incidents, sockets, handshakes, jobs) =
             Default::default();
         Site {
             app,
-            rules: Arc::new(rules),
+            settings: Arc::new(settings),
             server,
             is_unix: false,
             relays_everyone: false,
@@ -89,7 +89,7 @@ impl Site {
             processes,
             moves: 0,
             incidents,
-            events: [Event::Nudge].into(),
+            events: [Event::Tick].into(),
             front: Lane::A,
             share: Share::NONE,
             sealed: false,
@@ -115,7 +115,7 @@ impl Site {
     }
 
     pub fn state(&self) -> AppState {
-        self.app.state(&self.rules)
+        self.app.state(&self.settings)
     }
 
     pub fn is_awake(&self) -> bool {
@@ -159,25 +159,25 @@ impl Site {
         self.sockets[1][lane].queue.iter().any(Option::is_some)
     }
 
-    /// Retires the app for a reload, after which another takes its sockets over.
+    /// Shuts the app down for a reload, after which another takes its sockets over.
     pub fn bequeath(&mut self) {
         self.has_heir = true;
-        self.events.push_back(Event::Retire(Haste::Gentle));
+        self.events.push_back(Event::Shutdown(ShutdownMode::Gentle));
     }
 
-    /// Retires it for good, even if a reload was under way.
-    pub fn retire(&mut self, haste: Haste) {
+    /// Shuts it down for good, even if a reload was under way.
+    pub fn retire(&mut self, shutdown_mode: ShutdownMode) {
         self.sealed |= std::mem::take(&mut self.has_heir) && self.was_told_to_seal;
-        self.events.push_back(Event::Retire(haste));
+        self.events.push_back(Event::Shutdown(shutdown_mode));
     }
 
     /// Gives the sockets to their next owner, if that is due.
     pub fn install_heir(&mut self) {
-        if self.has_heir && self.app.has_retired() {
-            let old = std::mem::replace(&mut self.app, App::new(self.front));
+        if self.has_heir && self.app.has_shut_down() {
+            let old = std::mem::replace(&mut self.app, AppPolicy::new(self.front));
             self.app.inherit(&old);
             (self.has_heir, self.was_told_to_seal) = (false, false);
-            self.events.push_back(Event::Nudge);
+            self.events.push_back(Event::Tick);
         }
     }
 
@@ -215,15 +215,16 @@ impl Site {
             .queue
             .push_back(Some(client));
         self.events
-            .push_back(Event::On(lane, News::Arrived { clients: 1 }));
+            .push_back(Event::On(lane, InstanceEvent::Arrived { clients: 1 }));
         let is_watched = |process: &Process| {
-            process.frozen || self.rules.handoff.zso_accepts() && process.gate != Gate::Open
+            process.frozen
+                || self.settings.handoff.zso_accepts() && process.gate != AcceptLimit::Open
         };
         self.events.extend(
             self.processes[lane]
                 .as_ref()
                 .is_none_or(is_watched)
-                .then_some(Event::Nudge),
+                .then_some(Event::Tick),
         );
     }
 
@@ -246,11 +247,11 @@ impl Site {
             }
         }
         for (_, job) in self.jobs.extract_if(.., |&mut (at, _)| at <= now) {
-            let event = job.map_or(Some(Event::Cleaned), |(number, news)| {
+            let event = job.map_or(Some(Event::Cleaned), |(number, event)| {
                 let is_it = |&lane: &Lane| {
                     (self.processes[lane].as_ref()).is_some_and(|it| it.number == number)
                 };
-                Some(Event::On(Lane::BOTH.into_iter().find(is_it)?, news))
+                Some(Event::On(Lane::BOTH.into_iter().find(is_it)?, event))
             });
             self.events.extend(event);
         }

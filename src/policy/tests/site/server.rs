@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{ADDRESSES, Held, Incident, Outcome, Site};
 use crate::config::Handoff;
-use crate::policy::{self, Event, Gate, News};
+use crate::policy::{self, AcceptLimit, Event, InstanceEvent};
 use crate::protocol::Lane;
 
 /// For how long a server that accepts no more keeps a connection. zso takes it to be at work.
@@ -51,7 +51,7 @@ pub struct Process {
     pub(super) frozen: bool,
     /// When it acts on the signal.
     pub(super) dies: Option<Instant>,
-    pub(super) gate: Gate,
+    pub(super) gate: AcceptLimit,
     pub(super) busy_until: Instant,
     accepted: usize,
 }
@@ -68,7 +68,7 @@ impl Process {
             suspended: false,
             frozen: false,
             dies: None,
-            gate: Gate::Closed,
+            gate: AcceptLimit::Closed,
             busy_until: now,
             accepted: 0,
         }
@@ -129,30 +129,30 @@ impl Site {
     }
 
     fn accept(&mut self, lane: Lane, from: Lane, now: Instant) {
-        let (rules, Some(process)) = (&self.rules, &mut self.processes[lane]) else {
+        let (settings, Some(process)) = (&self.settings, &mut self.processes[lane]) else {
             return;
         };
         let (zso_accepts, forks) = (
-            rules.handoff.zso_accepts(),
-            rules.handoff == Handoff::Connection,
+            settings.handoff.zso_accepts(),
+            settings.handoff == Handoff::Connection,
         );
         let (server, has_booted) = (process.server, process.has_booted(now));
-        let listens =
-            has_booted || rules.holds_clients_back() && now >= process.began + server.boot / 2;
-        let has_closed = rules.graceful && process.dies.is_some_and(|at| now > at);
+        let listens = has_booted
+            || settings.delays_clients_until_ready() && now >= process.began + server.boot / 2;
+        let has_closed = settings.graceful && process.dies.is_some_and(|at| now > at);
         if !listens || has_closed || server.never_accepts || process.is_aside {
             return;
         }
         for lanes in &mut self.sockets[..if zso_accepts { ADDRESSES } else { 1 }] {
             while server.quota != Some(process.accepted)
                 && !process.is_full()
-                && (!zso_accepts || process.gate != Gate::Closed)
+                && (!zso_accepts || process.gate != AcceptLimit::Closed)
                 && let Some(entry) = lanes[from].queue.pop_front()
             {
                 lanes[from].moved = true;
                 let Some(index) = entry else { continue };
-                if process.gate == Gate::One {
-                    process.gate = Gate::Closed;
+                if process.gate == AcceptLimit::One {
+                    process.gate = AcceptLimit::Closed;
                 }
                 let client = &mut self.clients[index];
                 if forks && self.server.exits_at_boot == Some(false) {
@@ -187,11 +187,11 @@ impl Site {
         let Some(process) = &mut self.processes[lane] else {
             return;
         };
-        let forks = self.rules.handoff == Handoff::Connection;
+        let forks = self.settings.handoff == Handoff::Connection;
         let is_dying = process.dies.is_some_and(|at| now >= at);
         let had_any = !process.held.is_empty();
         process.held.retain_mut(|held| {
-            if is_dying && self.rules.graceful {
+            if is_dying && self.settings.graceful {
                 held.finish(now);
             }
             let client = &mut self.clients[held.client];
@@ -206,7 +206,7 @@ impl Site {
             now < held.closes
         });
         let is_spent = process.server.quota == Some(process.accepted) || had_any && forks;
-        if is_dying && !self.rules.graceful {
+        if is_dying && !self.settings.graceful {
             let is_lost = |held: &&Held| held.is_late && held.is_working(now);
             let lost = process.held.iter().filter(is_lost);
             self.incidents
@@ -228,6 +228,6 @@ impl Site {
                 .get_or_insert(Outcome::Lost);
         }
         self.events
-            .push_back(Event::On(lane, News::Exited { clean, gone: true }));
+            .push_back(Event::On(lane, InstanceEvent::Exited { clean, gone: true }));
     }
 }

@@ -1,0 +1,125 @@
+//! What becomes of a listener when its app stops: it closes, or stays open for the app's successor
+//! or, through systemd, for the next zso.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use super::listener::{Endpoint, Listener, NextOwner};
+use super::store::{AddressKey, FdName, FdStore, StoredLanes};
+use crate::protocol::{Lane, Share};
+use crate::sys::socket::{inode, set_signals};
+
+impl Listener {
+    pub fn set_next_owner(&mut self, next: NextOwner) {
+        self.next_owner = next;
+    }
+
+    /// Whether it goes on queueing new clients while its instances drain. A socket unit's always
+    /// does: it cannot be sealed, and an instance may be on its lane.
+    pub fn has_next_owner(&self) -> bool {
+        let is_units = self.unit_lane().is_some() && !self.is_closing();
+        match self.next_owner {
+            NextOwner::Nobody => false,
+            NextOwner::App => true,
+            NextOwner::SocketUnit => is_units,
+            NextOwner::Zso => is_units || self.outlives_zso(),
+        }
+    }
+
+    /// Brings the store up to date with the lanes.
+    pub fn deposit(&mut self, store: &Rc<FdStore>, key: Option<AddressKey>) {
+        if self.is_closing() {
+            return;
+        }
+        let unit = self.unit_lane();
+        let stored_lanes = self.stored_lanes.get_or_insert_default();
+        stored_lanes.store.get_or_insert_with(|| store.clone());
+        for lane in Lane::BOTH.into_iter().filter(|&lane| unit != Some(lane)) {
+            let Some(socket) = &self.lanes[lane] else {
+                continue;
+            };
+            let socket = socket.as_fd();
+            let (inode, first) = match &self.place {
+                Endpoint::Inet(port) => (inode(socket), port.eldest),
+                Endpoint::Unix(path) => (path.inode(lane).unwrap_or(0), Lane::A),
+            };
+            let name = FdName {
+                inode: inode as u32,
+                is_second: lane != first,
+                key,
+            };
+            if stored_lanes.names[lane] != Some(name) {
+                // systemd does not take a socket that it has, whatever the name.
+                stored_lanes.names[lane]
+                    .into_iter()
+                    .for_each(|old| store.remove(old));
+                stored_lanes.names[lane] = socket
+                    .try_clone_to_owned()
+                    .ok()
+                    .and_then(|copy| store.add(name, copy));
+            }
+        }
+        let stays = self.outlives_zso();
+        if let Endpoint::Unix(path) = &mut self.place {
+            path.stays = stays;
+        }
+    }
+
+    /// Takes the lanes out of the store, so that they close with zso's own descriptors.
+    pub(super) fn reclaim(&mut self) {
+        if let Some(StoredLanes {
+            store: Some(store),
+            names,
+            ..
+        }) = self.stored_lanes.as_deref_mut()
+        {
+            std::mem::take(names)
+                .0
+                .into_iter()
+                .flatten()
+                .for_each(|name| store.remove(name));
+        }
+        if let Endpoint::Unix(path) = &mut self.place {
+            path.stays = false;
+        }
+    }
+
+    /// Whether the next zso gets every lane.
+    pub fn outlives_zso(&self) -> bool {
+        self.stored_lanes.as_ref().is_some_and(|stored_lanes| {
+            let is_held =
+                |lane| stored_lanes.names[lane].is_some() || self.unit_lane() == Some(lane);
+            !self.is_closing()
+                && Lane::BOTH
+                    .into_iter()
+                    .all(|lane| self.lanes[lane].is_none() || is_held(lane))
+        })
+    }
+
+    /// The lane that a socket unit owns.
+    pub fn unit_lane(&self) -> Option<Lane> {
+        let (lane, own) = self.stored_lanes.as_ref()?.unit?;
+        (inode(self.socket(lane)?) == own).then_some(lane)
+    }
+
+    /// What a socket unit's lane gets in place of a seal: every new client, for the next zso.
+    pub(super) fn give_back(&mut self, lane: Lane) -> io::Result<()> {
+        self.stored_lanes.get_or_insert_default().is_returned = true;
+        self.steer(lane, Share::NONE)?;
+        self.socket(lane)
+            .map_or(Ok(()), |socket| set_signals(socket, false))
+    }
+
+    pub fn returned_lane(&self) -> Option<Lane> {
+        self.stored_lanes
+            .as_ref()
+            .filter(|stored_lanes| stored_lanes.is_returned)
+            .and_then(|_| self.unit_lane())
+    }
+
+    /// Whether no new client can come for this zso.
+    pub fn is_closing(&self) -> bool {
+        self.sealed || self.returned_lane().is_some()
+    }
+}

@@ -1,0 +1,171 @@
+//! `handoff = "connection"`: a process for each client, with the connection on stdin and stdout.
+
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use log::Level;
+use mio::unix::pipe::Sender;
+use socket2::Socket;
+
+use super::table::Connections;
+use crate::config::human;
+use crate::policy::{Event, Outcome};
+use crate::process::{ChildExit, Exit, Launch, Tag};
+use crate::protocol::Count;
+use crate::supervisor::context::Context;
+use crate::supervisor::ids::InstanceId;
+use crate::supervisor::processes::Owner;
+use crate::supervisor::sockets::bound_app::BoundApp;
+use crate::sys::socket::set_nonblocking;
+
+/// How long an instance outlives its last process, so that clients who come one after the other
+/// share one.
+const LINGER: Duration = Duration::from_millis(50);
+/// When zso looks whether a process has become its program.
+const EXEC_PERIOD: Duration = Duration::from_millis(5);
+
+pub struct PerConnection {
+    /// What each process is started with, or why none can be.
+    template: Result<Launch, String>,
+    stderr: Sender,
+    children: HashMap<Tag, ConnectionProcess>,
+    /// The trees whose first process has ended.
+    orphans: HashSet<Tag>,
+    /// The clients whose process may yet fail to run, and who would then get the fallback.
+    held: Vec<(Tag, Socket)>,
+    empty_since: Instant,
+}
+
+struct ConnectionProcess {
+    peer: Option<SocketAddr>,
+    began: Instant,
+}
+
+impl PerConnection {
+    pub fn new(template: Launch, stderr: Sender) -> PerConnection {
+        PerConnection {
+            template: Ok(template),
+            stderr,
+            children: HashMap::new(),
+            orphans: HashSet::new(),
+            held: Vec::new(),
+            empty_since: Instant::now(),
+        }
+    }
+
+    pub fn set_template(&mut self, template: Result<Launch, String>) {
+        self.template = template;
+    }
+
+    /// One for each client that is being served.
+    pub fn children(&self) -> impl ExactSizeIterator<Item = Tag> {
+        self.children.keys().copied()
+    }
+
+    pub fn orphans(&self) -> impl ExactSizeIterator<Item = Tag> {
+        self.orphans.iter().copied()
+    }
+
+    /// Returns whether the client has its process.
+    pub fn serve(
+        &mut self,
+        (client, peer): (Socket, Option<SocketAddr>),
+        instance: InstanceId,
+        app: &BoundApp,
+        conns: &mut Connections,
+        cx: &mut Context,
+    ) -> bool {
+        app.count(Count::Starts, 1, cx);
+        let spawned = self.template.clone().and_then(|mut launch| {
+            if let Some(peer) = peer {
+                launch.set("REMOTE_ADDR", peer.ip().to_string());
+                launch.set("REMOTE_PORT", peer.port().to_string());
+            }
+            let fds = [client.as_fd(), client.as_fd(), self.stderr.as_fd()].map(Some);
+            set_nonblocking(client.as_fd(), false)
+                .and_then(|()| cx.processes.spawn(Owner::Instance(instance), launch, &fds))
+                .map_err(|error| format!("cannot start a process: {error}"))
+        });
+        match spawned {
+            Ok((tag, _)) => {
+                let began = Instant::now();
+                self.children.insert(tag, ConnectionProcess { peer, began });
+                self.held.push((tag, client));
+                true
+            }
+            Err(error) => {
+                fail(Some(client), error, app, conns, cx);
+                false
+            }
+        }
+    }
+
+    /// Lets go of clients whose process runs. Returns when to do so again, or with no process
+    /// left, how long the instance still lasts.
+    pub fn upkeep(&mut self, cx: &Context) -> Option<Duration> {
+        (self.held).retain(|&(tag, _)| !cx.processes.tracker.has_executed(tag));
+        if self.children.is_empty() && self.orphans.is_empty() {
+            Some(LINGER.saturating_sub(self.empty_since.elapsed()))
+        } else {
+            (!self.held.is_empty()).then_some(EXEC_PERIOD)
+        }
+    }
+
+    pub fn on_exit(
+        &mut self,
+        death: ChildExit,
+        app: &BoundApp,
+        conns: &mut Connections,
+        cx: &mut Context,
+    ) {
+        let held = self.held.iter().position(|&(tag, _)| tag == death.tag);
+        let client = held.map(|index| self.held.swap_remove(index).1);
+        self.empty_since = Instant::now();
+        if death.gone {
+            self.orphans.remove(&death.tag);
+        } else {
+            self.orphans.insert(death.tag);
+        }
+        match (self.children.remove(&death.tag), death.exit) {
+            (None, _) => {}
+            (Some(_), Exit::NeverRan(cause)) => fail(client, cause, app, conns, cx),
+            (Some(ConnectionProcess { peer, began }), exit) => {
+                drop(client);
+                let peer = peer.map_or("a local client".to_owned(), |peer| peer.to_string());
+                let lasted = human(began.elapsed());
+                app.log(
+                    Level::Info,
+                    format_args!("{peer} {exit} after {lasted}"),
+                    cx,
+                );
+                if exit.is_crash() || app.config.command.uses_shell() && exit.is_shell_failure() {
+                    fail(
+                        None,
+                        format!("a connection's process {exit}"),
+                        app,
+                        conns,
+                        cx,
+                    );
+                } else {
+                    cx.events.post(app.id, Event::Served(Outcome::Good(1)));
+                }
+            }
+        }
+    }
+}
+
+fn fail(
+    client: Option<Socket>,
+    error: String,
+    app: &BoundApp,
+    conns: &mut Connections,
+    cx: &mut Context,
+) {
+    app.set_error_once(Level::Error, error, cx);
+    if let Some(client) = client.filter(|client| set_nonblocking(client.as_fd(), true).is_ok()) {
+        conns.give_fallback(app.id, client);
+    }
+    cx.events.post(app.id, Event::Served(Outcome::Crashed));
+}

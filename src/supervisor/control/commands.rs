@@ -1,0 +1,410 @@
+//! Carries out what a command asks of some apps, and answers each command when its wait is over.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use log::Level;
+
+use super::progress::{self, ProgressLog};
+use super::socket::ControlSocket;
+use crate::config::{AppName, human, nearest};
+use crate::policy::Event;
+use crate::protocol::{AppState, Command, Reply};
+use crate::supervisor::app::{Listing, ManagedApp};
+use crate::supervisor::apps::Apps;
+use crate::supervisor::context::Context;
+use crate::supervisor::engine::Engine;
+use crate::supervisor::events::{Milestone, Rejection};
+use crate::supervisor::ids::AppId;
+use crate::supervisor::reactor::{Reactor, Timer};
+
+pub const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Commands {
+    pub socket: ControlSocket,
+    pub offline_delay: Option<Duration>,
+    /// By caller.
+    pending: BTreeMap<usize, (Awaits, ProgressLog)>,
+    waiters: BTreeMap<AppId, Vec<Waiter>>,
+    /// The apps with a waiter for [`Goal::Heard`].
+    told: Vec<AppId>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Awaits {
+    /// This many apps.
+    Apps(usize),
+    /// The next reload. The one under way may have read the file before it was saved.
+    NextReload,
+    ThisReload,
+    Shutdown,
+}
+
+/// A command that waits for one app.
+struct Waiter {
+    caller: usize,
+    name: AppName,
+    goal: Goal,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    /// That the policy has heard the order.
+    Heard,
+    /// That the instance with this serial, or a later one, is ready or has failed.
+    Start(u64),
+    /// That the instance with this serial, and every earlier one, has ended.
+    End(u64),
+    /// That `offlineDelay` has passed, before the app is taken out of service.
+    Offline,
+}
+
+impl Commands {
+    pub fn wait(&mut self, caller: usize, awaits: Awaits, reactor: &mut Reactor) {
+        self.pending
+            .insert(caller, (awaits, ProgressLog::default()));
+        reactor.set_timer_within(Timer::Progress, PROGRESS_PERIOD);
+    }
+
+    /// The named apps, or all for no name. Tells the caller of a name that is not known.
+    pub fn find(
+        &mut self,
+        caller: usize,
+        names: &[String],
+        apps: &Apps,
+        reactor: &mut Reactor,
+    ) -> Option<Vec<AppId>> {
+        let listed = apps.listed();
+        if names.is_empty() {
+            return Some(listed.into_iter().map(ManagedApp::id).collect());
+        }
+        let known: HashMap<&str, AppId> = listed.iter().map(|app| (app.name(), app.id())).collect();
+        if let Some(name) = names.iter().find(|name| !known.contains_key(name.as_str())) {
+            let nearest = nearest(name, listed.iter().map(|app| app.name())).map(str::to_owned);
+            let name = name.clone();
+            self.socket
+                .reply(caller, &Reply::UnknownApp { name, nearest }, reactor);
+            return None;
+        }
+        let (ids, mut seen) = (
+            names.iter().map(|name| known[name.as_str()]),
+            BTreeSet::new(),
+        );
+        Some(ids.filter(|&id| seen.insert(id)).collect())
+    }
+
+    pub fn command(&mut self, caller: usize, command: Command, ids: &[AppId], engine: &mut Engine) {
+        let Engine { apps, cx, .. } = engine;
+        if ids.is_empty() {
+            return self.socket.reply(caller, &Reply::End, &mut cx.reactor);
+        }
+        self.wait(caller, Awaits::Apps(ids.len()), &mut cx.reactor);
+        let next_serial = apps.last_serial() + 1;
+        for &id in ids {
+            let Some(app) = apps.get_mut(id) else {
+                continue;
+            };
+            let name = app.bound.config.name.clone();
+            let goal = match command {
+                Command::Stop { now: false } if self.begin_offline_delay(app, cx) => {
+                    Ok(Goal::Offline)
+                }
+                _ => goal(command, app, next_serial),
+            };
+            match goal.clone() {
+                Ok(goal) => self
+                    .waiters
+                    .entry(id)
+                    .or_default()
+                    .push(Waiter { caller, name, goal }),
+                Err(error) => self.answer(caller, &name, Err(error), &mut cx.reactor),
+            }
+            if goal.is_ok_and(|goal| goal != Goal::Offline) {
+                self.give(command, app, cx);
+            }
+        }
+    }
+
+    fn give(&mut self, command: Command, app: &mut ManagedApp, cx: &mut Context) {
+        let (id, in_service) = (app.id(), app.policy.is_in_service());
+        match command {
+            Command::Start => {
+                self.cancel_offline_delay(app, "was put back in service before it had stopped", cx);
+                if !in_service {
+                    app.bound.log(Level::Info, "back in service", cx);
+                }
+            }
+            Command::Stop { .. } => {
+                self.cancel_starts(id, "was taken out of service before it was ready", cx);
+                app.is_going_offline = false;
+                cx.reactor.set_timer(Timer::Offline(id), None);
+                for waiter in self.waiters.get_mut(&id).into_iter().flatten() {
+                    if waiter.goal == Goal::Offline {
+                        waiter.goal = end_goal(app);
+                    }
+                }
+                if in_service {
+                    app.bound.log(Level::Info, "taken out of service", cx);
+                }
+            }
+            Command::Sleep { .. } => {
+                self.cancel_starts(id, "was put to sleep before it was ready", cx)
+            }
+            Command::Restart { .. } => cx.stats.clear_error(id),
+            Command::Wake => {}
+        }
+        self.told.push(id);
+        cx.events.post(id, Event::Command(command));
+    }
+
+    /// A stop is first only announced on the admin ports, so that balancers move away while
+    /// clients are still served. Returns whether the stop has to wait for that.
+    fn begin_offline_delay(&self, app: &mut ManagedApp, cx: &mut Context) -> bool {
+        let is_served = app.policy.is_in_service() && app.listing == Listing::Current;
+        if let Some(delay) = self
+            .offline_delay
+            .filter(|_| is_served && !app.is_going_offline)
+        {
+            app.is_going_offline = true;
+            cx.reactor.set_timer_within(Timer::Offline(app.id()), delay);
+            let line = format!("reporting draining for {} before the stop", human(delay));
+            app.bound.log(Level::Info, line, cx);
+        }
+        app.is_going_offline
+    }
+
+    pub fn end_offline_delay(
+        &mut self,
+        app: &mut ManagedApp,
+        is_shutting_down: bool,
+        cx: &mut Context,
+    ) {
+        match is_shutting_down {
+            true => self.cancel_offline_delay(app, "zso is stopping", cx),
+            false if app.is_going_offline => self.give(Command::Stop { now: false }, app, cx),
+            false => {}
+        }
+    }
+
+    fn cancel_offline_delay(&mut self, app: &mut ManagedApp, why: &str, cx: &mut Context) {
+        app.is_going_offline = false;
+        cx.reactor.set_timer(Timer::Offline(app.id()), None);
+        self.settle(
+            app.id(),
+            |goal| goal == Goal::Offline,
+            &Err(why.to_owned()),
+            cx,
+        );
+    }
+
+    fn cancel_starts(&mut self, id: AppId, why: &str, cx: &mut Context) {
+        self.settle(
+            id,
+            |goal| matches!(goal, Goal::Start(_)),
+            &Err(why.to_owned()),
+            cx,
+        );
+    }
+
+    /// Answers the commands that wait only for the policies, which must have heard everything.
+    pub fn answer_heard(&mut self, apps: &Apps, cx: &mut Context) {
+        for id in std::mem::take(&mut self.told) {
+            let result = apps
+                .get(id)
+                .ok_or("has been removed".to_owned())
+                .map(|app| {
+                    let pid = app.main_instance().map(|it| it.handle().with_pid(cx));
+                    format!("{}{}", app.state(), pid.unwrap_or_default())
+                });
+            self.settle(id, |goal| goal == Goal::Heard, &result, cx);
+        }
+    }
+
+    pub fn on_milestone(&mut self, milestone: Milestone, engine: &mut Engine) {
+        let Engine { apps, cx, .. } = engine;
+        match milestone {
+            Milestone::Started(id, result) => {
+                let is_met = |goal| matches!(goal, Goal::Start(first) if first <= id.serial);
+                self.settle(id.app, is_met, &result, cx);
+            }
+            Milestone::Ended(id) => {
+                let instances = apps.get(id).into_iter().flat_map(ManagedApp::all_instances);
+                let oldest = instances.map(|it| it.id().serial).min();
+                let is_met =
+                    |goal| matches!(goal, Goal::End(last) if oldest.is_none_or(|it| it > last));
+                let state = match apps.get(id).is_some_and(|app| app.policy.is_in_service()) {
+                    true => AppState::Asleep,
+                    false => AppState::Stopped,
+                };
+                self.settle(id, is_met, &Ok(state.to_string()), cx);
+            }
+            Milestone::NoStart(id, why) => {
+                for id in id.map_or_else(|| self.waiters.keys().copied().collect(), |id| vec![id]) {
+                    self.cancel_starts(id, &why, cx);
+                }
+            }
+            Milestone::Replaced(id) => {
+                let why = "was changed or removed by a reload before it";
+                self.cancel_starts(id, &format!("{why} was ready"), cx);
+                if let Some(app) = apps.get_mut(id) {
+                    self.cancel_offline_delay(app, &format!("{why} had stopped"), cx);
+                }
+            }
+            Milestone::Warning(id, line) => self.warn(id, &line, engine),
+            Milestone::Overlapping(id, lane) => {
+                let line = self
+                    .waiters
+                    .get(&id)
+                    .and_then(|_| progress::left_behind(id, lane, engine));
+                line.iter().for_each(|line| self.warn(id, line, engine));
+            }
+            Milestone::ReloadBegun => {
+                let next = self
+                    .pending
+                    .values_mut()
+                    .filter(|it| it.0 == Awaits::NextReload);
+                next.for_each(|it| it.0 = Awaits::ThisReload);
+            }
+            Milestone::ReloadChecked(Ok(())) | Milestone::Installed(..) => {}
+            Milestone::ReloadChecked(Err(Rejection::BadFile(error))) => {
+                self.answer_reload(&[Reply::BadFile(error)], cx)
+            }
+            Milestone::ReloadChecked(Err(Rejection::Failed(error))) => {
+                self.answer_reload(&[Reply::Refused(format!("{error:#}"))], cx)
+            }
+            Milestone::ReloadDone(summary) => {
+                self.answer_reload(&[Reply::Reloaded(summary), Reply::End], cx)
+            }
+        }
+    }
+
+    fn settle(
+        &mut self,
+        id: AppId,
+        is_met: impl Fn(Goal) -> bool,
+        result: &Result<String, String>,
+        cx: &mut Context,
+    ) {
+        let waiters = self.waiters.remove(&id).unwrap_or_default();
+        let (done, waiting): (Vec<_>, Vec<_>) = waiters.into_iter().partition(|it| is_met(it.goal));
+        self.waiters
+            .extend((!waiting.is_empty()).then_some((id, waiting)));
+        for Waiter { caller, name, .. } in done {
+            self.answer(caller, &name, result.clone(), &mut cx.reactor);
+        }
+    }
+
+    fn answer(
+        &mut self,
+        caller: usize,
+        app: &str,
+        result: Result<String, String>,
+        reactor: &mut Reactor,
+    ) {
+        let app = app.to_owned();
+        let reply = match result {
+            Ok(outcome) => Reply::Done { app, outcome },
+            Err(error) => Reply::Failed { app, error },
+        };
+        self.socket.reply(caller, &reply, reactor);
+        match self.pending.get_mut(&caller) {
+            Some((Awaits::Apps(left @ 2..), _)) => *left -= 1,
+            Some(_) | None => {
+                self.pending.remove(&caller);
+                self.socket.reply(caller, &Reply::End, reactor);
+            }
+        }
+    }
+
+    fn answer_reload(&mut self, replies: &[Reply], cx: &mut Context) {
+        self.pending.retain(|&caller, (awaits, _)| {
+            let replies = replies.iter().filter(|_| *awaits == Awaits::ThisReload);
+            replies.for_each(|reply| self.socket.reply(caller, reply, &mut cx.reactor));
+            *awaits != Awaits::ThisReload
+        });
+    }
+
+    fn is_waiting_for(&self, caller: usize, awaits: Awaits, app: &ManagedApp) -> bool {
+        match awaits {
+            Awaits::Apps(_) => {
+                (self.waiters.get(&app.id()).into_iter().flatten()).any(|it| it.caller == caller)
+            }
+            Awaits::NextReload | Awaits::ThisReload => {
+                app.listing != Listing::Current && app.is_awake()
+            }
+            Awaits::Shutdown => app.is_awake(),
+        }
+    }
+
+    /// Tells every command that waits for the app.
+    fn warn(&mut self, id: AppId, line: &str, engine: &mut Engine) {
+        let Some(app) = engine.apps.get(id) else {
+            return;
+        };
+        let reply = Reply::Progress(format!("{}: {line}", app.name()));
+        for (&caller, &(awaits, _)) in &self.pending {
+            if self.is_waiting_for(caller, awaits, app) {
+                self.socket.reply(caller, &reply, &mut engine.cx.reactor);
+            }
+        }
+    }
+
+    /// Tells each caller that is kept waiting what for, when that has changed. `is_announcing` is
+    /// whether zso's own stop waits for `offlineDelay`.
+    pub fn report_progress(&mut self, is_announcing: bool, engine: &mut Engine) {
+        self.pending
+            .retain(|&caller, _| self.socket.is_connected(caller));
+        for (caller, awaits) in
+            Vec::from_iter(self.pending.iter().map(|(&caller, it)| (caller, it.0)))
+        {
+            let awaited = engine
+                .apps
+                .iter()
+                .filter(|app| self.is_waiting_for(caller, awaits, app));
+            let ids: Vec<_> = awaited.map(ManagedApp::id).collect();
+            let lines = match awaits {
+                Awaits::Shutdown if is_announcing => vec![progress::offline(self.offline_delay)],
+                Awaits::Apps(_) | Awaits::Shutdown => {
+                    progress::lines(&ids, "--now", self.offline_delay, engine)
+                }
+                Awaits::NextReload | Awaits::ThisReload => {
+                    progress::lines(&ids, "`zso sleep --now APP`", None, engine)
+                }
+            };
+            let event = self.pending.get_mut(&caller).map(|it| it.1.event(lines));
+            for line in event.into_iter().flatten() {
+                (self.socket).reply(caller, &Reply::Progress(line), &mut engine.cx.reactor);
+            }
+            (engine.cx.reactor).set_timer_within(Timer::Progress, PROGRESS_PERIOD);
+        }
+    }
+}
+
+/// What has to happen before the order is answered, or why it cannot be given.
+fn goal(command: Command, app: &ManagedApp, next_serial: u64) -> Result<Goal, String> {
+    let newest = app.newest_instance().map(|it| it.id().serial);
+    let in_service = app.policy.is_in_service();
+    Ok(match (command, app.state()) {
+        (Command::Wake | Command::Restart { .. }, _) if app.listing != Listing::Current => {
+            return Err("is being replaced by a reload; try again when that is done".to_owned());
+        }
+        (Command::Wake, _) if !in_service => {
+            return Err(format!(
+                "is out of service; `zso start {}` puts it back",
+                app.name()
+            ));
+        }
+        (Command::Start, _)
+        | (Command::Wake, AppState::Running | AppState::Frozen)
+        | (Command::Restart { .. }, AppState::Asleep) => Goal::Heard,
+        (Command::Restart { .. }, _) if !in_service => Goal::Heard,
+        (Command::Wake, AppState::Starting) => Goal::Start(newest.unwrap_or(next_serial)),
+        (Command::Wake | Command::Restart { .. }, _) => Goal::Start(next_serial),
+        (Command::Stop { .. } | Command::Sleep { .. }, _) => end_goal(app),
+    })
+}
+
+fn end_goal(app: &ManagedApp) -> Goal {
+    (app.newest_instance()).map_or(Goal::Heard, |it| Goal::End(it.id().serial))
+}

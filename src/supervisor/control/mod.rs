@@ -1,0 +1,7 @@
+//! How zso is asked and commanded: the control socket, and the admin ports.
+
+pub mod admin;
+pub mod commands;
+pub mod progress;
+pub mod socket;
+pub mod status;

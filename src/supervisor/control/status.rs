@@ -1,0 +1,197 @@
+//! Builds the snapshot that `zso status` and the admin port show. Looking at a running app takes
+//! milliseconds, so it is built a few apps at a time, and their memory is measured off the loop.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use crate::config::{Handoff, human};
+use crate::process::Tree;
+use crate::protocol::{AppDetails, AppSnapshot, AppState, Count, InstanceSnapshot, Lane, Snapshot};
+use crate::state::text::count;
+use crate::supervisor::app::ManagedApp;
+use crate::supervisor::context::{Context, Finished, Requester};
+use crate::supervisor::engine::Engine;
+use crate::supervisor::ids::AppId;
+use crate::supervisor::instance::WakeCause;
+use crate::supervisor::observe::connections;
+use crate::supervisor::reactor::{Reactor, Timer};
+
+pub const TURN: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub struct Snapshots(VecDeque<PartialSnapshot>);
+
+struct PartialSnapshot {
+    requester: Requester,
+    left: VecDeque<AppId>,
+    with_details: bool,
+    apps: Vec<AppSnapshot>,
+    /// The processes whose memory is to be added, by the index in `apps`.
+    trees: Vec<(usize, Tree)>,
+}
+
+impl Snapshots {
+    pub fn request(
+        &mut self,
+        requester: Requester,
+        ids: Vec<AppId>,
+        with_details: bool,
+        reactor: &mut Reactor,
+    ) {
+        self.0.push_back(PartialSnapshot {
+            requester,
+            left: ids.into(),
+            with_details,
+            apps: Vec::new(),
+            trees: Vec::new(),
+        });
+        reactor.again(Timer::Status);
+    }
+
+    /// Works on each in turn. One that needs no measuring is returned; the others come as
+    /// [`Finished::Snapshot`].
+    pub fn advance(
+        &mut self,
+        is_stopping: bool,
+        engine: &mut Engine,
+    ) -> Option<(Requester, Snapshot)> {
+        let (mut partial, began) = (self.0.pop_front()?, Instant::now());
+        engine.cx.reactor.again(Timer::Status);
+        while let Some(id) = partial.left.pop_front() {
+            partial.add(id, engine);
+            if began.elapsed() > TURN {
+                self.0.push_back(partial);
+                return None;
+            }
+        }
+        let PartialSnapshot {
+            requester,
+            apps,
+            trees,
+            ..
+        } = partial;
+        let file = engine.cx.state_dir.folder().source().as_file();
+        let mut snapshot = Snapshot {
+            pid: Some(std::process::id()),
+            config: file.map(|path| path.display().to_string()),
+            self_preservation: engine.arbiter.is_preserving(),
+            stopping: is_stopping,
+            apps,
+        };
+        if trees.is_empty() {
+            return Some((requester, snapshot));
+        }
+        engine.cx.worker.run(move || {
+            for (index, tree) in trees {
+                snapshot.apps[index].memory_bytes += tree.memory();
+            }
+            Finished::Snapshot(requester, Box::new(snapshot))
+        });
+        None
+    }
+}
+
+/// The open and the queued connections.
+pub fn load(id: AppId, engine: &mut Engine) -> (u64, u64) {
+    let Engine {
+        apps,
+        jobs,
+        conns,
+        arbiter,
+        cx,
+        ..
+    } = engine;
+    if apps
+        .get(id)
+        .is_none_or(|app| !app.is_awake() && arbiter.waiting_for(app, apps).is_none())
+    {
+        return (0, 0);
+    }
+    apps.count_arrivals(cx);
+    apps.report_arrivals(cx);
+    let Some(app) = apps.get_mut(id) else {
+        return (0, 0);
+    };
+    let held = connections(app, jobs, conns, cx);
+    let open = held.0.iter().flatten().filter(|it| it.is_open()).count();
+    let listeners = app.bound.listeners.iter_mut();
+    let queued =
+        listeners.flat_map(|it| Lane::BOTH.map(|lane| u64::from(it.waiting(lane, &cx.diag))));
+    (open as u64, queued.sum())
+}
+
+impl PartialSnapshot {
+    fn add(&mut self, id: AppId, engine: &mut Engine) {
+        let (open, queued) = load(id, engine);
+        let Engine {
+            apps, arbiter, cx, ..
+        } = engine;
+        let Some(app) = apps.get(id) else { return };
+        let mut instances: Vec<_> = app.all_instances().collect();
+        instances.sort_by_key(|it| it.id().serial);
+        (self.trees).extend(instances.iter().map(|it| (self.apps.len(), it.tree(cx))));
+        let both = instances
+            .iter()
+            .filter(|_| instances.len() > 1)
+            .filter_map(|it| {
+                let (state, share) = app.policy.instance(it.lane())?;
+                let (pid, share) = (it.handle().pid(cx), share.percent());
+                Some(InstanceSnapshot { pid, state, share })
+            });
+        let stats = cx.stats.get(id);
+        self.apps.push(AppSnapshot {
+            name: app.name().to_owned(),
+            state: app.state(),
+            listen: app.bound.addresses(),
+            pid: app.main_instance().and_then(|it| it.handle().pid(cx)),
+            starts: stats.counters.get(Count::Starts),
+            connections: stats.counters.get(Count::Connections),
+            open,
+            queued,
+            memory_bytes: 0,
+            breaker: app.policy.breaker(),
+            last_stop: app.policy.last_stop(),
+            last_error: stats.last_error.as_ref().map(|it| it.message.clone()),
+            waiting_for: arbiter.waiting_for(app, apps),
+            instances: both.collect(),
+            counters: stats.counters.clone(),
+            details: self.with_details.then(|| details(app, open + queued, cx)),
+        });
+    }
+}
+
+fn details(app: &ManagedApp, connections: u64, cx: &Context) -> AppDetails {
+    let (settings, instance, stats) = (
+        app.bound.settings(),
+        app.main_instance(),
+        cx.stats.get(app.id()),
+    );
+    let kept_awake_by = match settings.idle_timeout {
+        _ if settings.keep_awake => "keepAwake".to_owned(),
+        _ if connections > 0 => count(connections, "open connection"),
+        _ if app.policy.is_busy() => "work of its own (busy)".to_owned(),
+        None => "having no idleTimeout".to_owned(),
+        Some(timeout) => format!(
+            "nothing; it sleeps {} after its last connection",
+            human(timeout)
+        ),
+    };
+    let is_server = app.state() == AppState::Running && settings.handoff != Handoff::Connection;
+    AppDetails {
+        uptime_seconds: instance.map(|it| it.origin().began.elapsed().as_secs_f64()),
+        woken_by: instance.map(|it| match &it.origin().cause {
+            WakeCause::Command if settings.keep_awake => "keepAwake".to_owned(),
+            WakeCause::Command => "a command".to_owned(),
+            WakeCause::UnknownClient(_) => "a client".to_owned(),
+            WakeCause::Client(client) => client.clone(),
+        }),
+        kept_awake_by: is_server.then_some(kept_awake_by),
+        status: instance.and_then(|it| it.status()).map(str::to_owned),
+        gave_way: (stats.gave_way.as_deref().filter(|_| instance.is_none())).map(str::to_owned),
+        other_ports: instance
+            .map(|it| it.other_ports().to_vec())
+            .unwrap_or_default(),
+        last_lines: (stats.last_error.as_ref().map(|it| it.last_lines.clone())).unwrap_or_default(),
+        settings: app.bound.config.describe(),
+    }
+}
