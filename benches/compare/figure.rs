@@ -6,26 +6,33 @@ use serde::{Deserialize, Serialize};
 pub struct Findings {
     pub figures: Vec<Figure>,
     pub tables: Vec<Table>,
+    /// Targets for what the tables show. The manual leaves these out.
+    pub checks: Vec<Figure>,
 }
 
 impl Findings {
     pub fn extend(&mut self, more: Findings) {
         self.figures.extend(more.figures);
         self.tables.extend(more.tables);
+        self.checks.extend(more.checks);
     }
 }
 
 impl From<Vec<Figure>> for Findings {
     fn from(figures: Vec<Figure>) -> Findings {
-        let tables = Vec::new();
-        Findings { figures, tables }
+        Findings {
+            figures,
+            ..Findings::default()
+        }
     }
 }
 
 impl From<Table> for Findings {
     fn from(table: Table) -> Findings {
-        let (figures, tables) = (Vec::new(), vec![table]);
-        Findings { figures, tables }
+        Findings {
+            tables: vec![table],
+            ..Findings::default()
+        }
     }
 }
 
@@ -105,6 +112,24 @@ impl Figure {
             others: Vec::new(),
             target,
         }
+    }
+
+    /// Of one value.
+    pub fn at_most(what: &str, unit: &str, value: f64, limit: f64) -> Figure {
+        Figure::new(
+            what,
+            unit,
+            &Series::new("zso", vec![value]),
+            Target::AtMost(limit),
+        )
+    }
+
+    /// zso, the reference and the others.
+    pub fn contenders(&self) -> impl Iterator<Item = &Series> {
+        [&self.zso]
+            .into_iter()
+            .chain(&self.reference)
+            .chain(&self.others)
     }
 
     pub fn against(mut self, reference: &Series) -> Figure {

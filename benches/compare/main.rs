@@ -8,6 +8,7 @@ mod gauge;
 mod lab;
 #[path = "../../tests/servers/manager.rs"]
 pub mod manager;
+mod manual;
 mod peers;
 mod plot;
 mod report;
@@ -18,6 +19,7 @@ mod sandbox;
 mod tool;
 mod zso;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -40,8 +42,8 @@ struct Options {
     /// A few seconds a row, for rough figures
     #[arg(long)]
     quick: bool,
-    /// Put the tables and the plot into docs/
-    #[arg(long, conflicts_with = "rows")]
+    /// Put the tables and plots into docs/, for each part whose rows have all run
+    #[arg(long)]
     write: bool,
     /// The zso to measure
     #[arg(long, env = "ZSO_BIN", default_value = env!("CARGO_BIN_EXE_zso"))]
@@ -68,14 +70,14 @@ fn main() -> Result<ExitCode> {
         named => named,
     };
     let sandbox = Sandbox::new(&options.zso, options.quick)?;
-    let (mut all, mut failed) = (Findings::default(), Vec::new());
+    let (mut parts, mut failed) = (BTreeMap::<_, Findings>::new(), Vec::new());
     for &row in rows {
         let start = Instant::now();
         println!("== {}", row.name());
         match sandbox.run(row) {
             Ok(findings) => {
                 print!("{}", report::plain(&findings));
-                all.extend(findings);
+                parts.entry(row.part()).or_default().extend(findings);
             }
             Err(_) if sandbox.interrupted() => return Ok(ExitCode::FAILURE),
             Err(error) => {
@@ -85,13 +87,21 @@ fn main() -> Result<ExitCode> {
         }
         println!("({:.0} s)\n", start.elapsed().as_secs_f64());
     }
+    let mut all = Findings::default();
+    for (part, findings) in parts {
+        let has_run = |row: &Row| rows.contains(row) && !failed.contains(&row.name());
+        let mut own = Row::value_variants()
+            .iter()
+            .filter(|row| row.part() == part);
+        if options.write && own.all(has_run) {
+            manual::write(part, &findings, options.quick)?;
+        }
+        all.extend(findings);
+    }
     print!("{}", report::summary(&all));
     if !failed.is_empty() {
         eprintln!("error: could not measure {}", failed.join(", "));
         return Ok(ExitCode::FAILURE);
-    }
-    if options.write {
-        report::write_docs(&all, options.quick)?;
     }
     Ok(ExitCode::SUCCESS)
 }

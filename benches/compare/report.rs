@@ -1,19 +1,6 @@
-//! Findings as text for the terminal, and as the measured part of docs/performance.md.
-
-use std::path::Path;
-use std::process::Command;
-use std::time::SystemTime;
-use std::{fs, thread};
-
-use anyhow::{Context, Result};
-use procfs::{CpuInfo, Current, Meminfo};
+//! Findings as text for the terminal, with their targets.
 
 use crate::figure::{Figure, Findings, Series, Spread, Table, Target};
-use crate::lab::{PATH, output};
-use crate::plot;
-
-const BEGIN: &str = "<!-- begin: written by cargo bench -->";
-const END: &str = "<!-- end: written by cargo bench -->";
 
 /// About three digits, with thousands set apart.
 pub fn number(value: f64) -> String {
@@ -40,7 +27,7 @@ pub fn with_spread(spread: &Spread, unit: &str) -> String {
     }
 }
 
-pub fn verdict(met: bool) -> &'static str {
+fn verdict(met: bool) -> &'static str {
     if met { "met" } else { "MISSED" }
 }
 
@@ -74,7 +61,7 @@ fn cells(figure: &Figure) -> [String; 7] {
     ]
 }
 
-fn markdown(table: &Table) -> String {
+pub fn markdown(table: &Table) -> String {
     let width = |column: usize| {
         let cells = (table.rows.iter().chain([&table.head])).map(|row| row[column].chars().count());
         cells.max().unwrap_or(0).max(3)
@@ -103,12 +90,13 @@ pub fn plain(findings: &Findings) -> String {
 
 /// The missed targets, the widest gap first.
 pub fn summary(findings: &Findings) -> String {
-    let total = findings.figures.len();
+    let all = || findings.figures.iter().chain(&findings.checks);
+    let total = all().count();
     if total == 0 {
         return String::new();
     }
     let margin = |figure: &Figure| figure.target.margin(figure.spread().median);
-    let mut missed: Vec<_> = (findings.figures.iter().filter(|figure| !figure.is_met())).collect();
+    let mut missed: Vec<_> = all().filter(|figure| !figure.is_met()).collect();
     missed.sort_by(|a, b| margin(a).total_cmp(&margin(b)));
     let line = |figure: &&Figure| {
         let (result, target) = result(figure);
@@ -116,57 +104,4 @@ pub fn summary(findings: &Findings) -> String {
     };
     let lines: String = missed.iter().map(line).collect();
     format!("{} of {total} targets met\n{lines}", total - missed.len())
-}
-
-pub fn write_docs(findings: &Findings, quick: bool) -> Result<()> {
-    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");
-    let page = docs.join("performance.md");
-    let text = fs::read_to_string(&page)?;
-    let (before, after) = (text.split_once(BEGIN))
-        .and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)))
-        .with_context(|| format!("{} lacks {BEGIN} or {END}", page.display()))?;
-    let head = ["What", "zso", "Against", "Result", "Target", "", "Others"];
-    let targets = Table {
-        title: "Beside the peers".into(),
-        head: head.map(String::from).into(),
-        rows: (findings.figures.iter().map(|figure| cells(figure).into())).collect(),
-    };
-    let mut parts = vec![
-        setting(quick)?,
-        "![How far each result is from its target](performance.svg)\n".into(),
-    ];
-    parts.extend([&targets].into_iter().chain(&findings.tables).map(markdown));
-    let measured = parts.join("\n");
-    fs::write(docs.join("performance.svg"), plot::svg(&findings.figures))?;
-    fs::write(
-        &page,
-        format!("{before}{BEGIN}\n\n{measured}\n{END}{after}"),
-    )?;
-    println!("wrote {}", page.display());
-    Ok(())
-}
-
-/// The command, the date, the hardware and the peers' versions.
-fn setting(quick: bool) -> Result<String> {
-    let version = |program: &str, flag: &str| -> Result<String> {
-        // xinetd prints its version to stderr.
-        let script = format!("{program} {flag} 2>&1");
-        let text = output(Command::new("sh").args(["-c", &script]).env("PATH", PATH))?;
-        let starts_with_digit = |word: &&str| word.starts_with(|first: char| first.is_numeric());
-        let number = text.split_whitespace().find(starts_with_digit);
-        Ok(number.unwrap_or("of unknown version").into())
-    };
-    let cpu = CpuInfo::current()?;
-    Ok(format!(
-        "Measured on {:.10} with `cargo bench --{} --write`: {} cores of {}, {:.0} GiB, Linux {}, \
-         xinetd {}, systemd {}.\n",
-        humantime::format_rfc3339(SystemTime::now()).to_string(),
-        if quick { " --quick" } else { "" },
-        thread::available_parallelism()?,
-        cpu.model_name(0).unwrap_or(std::env::consts::ARCH),
-        Meminfo::current()?.mem_total as f64 / f64::from(1 << 30),
-        fs::read_to_string("/proc/sys/kernel/osrelease")?.trim_end(),
-        version("xinetd", "-version")?,
-        version("systemctl", "--version")?,
-    ))
 }

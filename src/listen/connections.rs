@@ -3,47 +3,38 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use netlink_packet_sock_diag::unix::UnixResponse;
-use netlink_packet_sock_diag::unix::nlas::Nla;
 use socket2::{SockAddr, Socket};
 
-use super::diag::{Diag, Peer, SocketInfo};
+use super::diag::{Diag, SocketInfo};
 use super::listener::{Endpoint, Listener};
+use super::table::{SocketQuery, SocketTable};
 use crate::sys::socket::inode;
 
 impl Listener {
     /// Those of both lanes, but for those of Unix clients in other network namespaces, which
     /// the kernel files under the client's.
     pub fn connections(&self, diag: &Diag) -> io::Result<Vec<SocketInfo>> {
+        let table = SocketTable::read(self.socket_query().into_iter().collect(), diag)?;
+        Ok(self.connections_in(&table))
+    }
+
+    /// What a table has to answer for [`Listener::connections_in`].
+    pub fn socket_query(&self) -> Option<SocketQuery> {
         match self.place {
-            Endpoint::Inet(port) if port.is_udp => return Ok(Vec::new()),
-            Endpoint::Inet(port) => return diag.tcp_connections(port.address),
-            Endpoint::Unix(_) => {}
+            Endpoint::Inet(port) => (!port.is_udp).then(|| SocketQuery::tcp(port.address)),
+            Endpoint::Unix(_) => Some(SocketQuery::Unix),
         }
-        // An accepted socket is bound to the same file as its listener.
-        fn file(socket: &UnixResponse) -> Option<&Nla> {
-            socket.nlas.iter().find(|nla| matches!(nla, Nla::Vfs(_)))
+    }
+
+    pub fn connections_in(&self, table: &SocketTable) -> Vec<SocketInfo> {
+        match self.place {
+            Endpoint::Inet(port) if port.is_udp => Vec::new(),
+            Endpoint::Inet(port) => table.tcp(port.address),
+            Endpoint::Unix(_) => {
+                let lanes = self.lanes.0.iter().flatten();
+                table.unix(&Vec::from_iter(lanes.map(|lane| inode(lane.as_fd()))))
+            }
         }
-        let sockets = diag.unix_sockets()?;
-        let lanes: Vec<u64> = self
-            .lanes
-            .0
-            .iter()
-            .flatten()
-            .map(|lane| inode(lane.as_fd()))
-            .collect();
-        let (lanes, others): (Vec<_>, Vec<_>) = sockets
-            .iter()
-            .partition(|socket| lanes.contains(&socket.header.inode.into()));
-        let files: Vec<&Nla> = lanes.into_iter().filter_map(file).collect();
-        let accepted = others
-            .into_iter()
-            .filter(|socket| file(socket).is_some_and(|f| files.contains(&f)));
-        let seen = |socket: &UnixResponse| SocketInfo {
-            peer: socket.peer().map(|peer| Peer::Unix(peer.into())),
-            ..SocketInfo::opaque(socket.header.inode.into())
-        };
-        Ok(accepted.map(seen).collect())
     }
 
     /// Whether `socket` is a Unix connection that was accepted from this address.

@@ -15,6 +15,7 @@ mod next_owner;
 mod programs;
 mod queue;
 mod store;
+mod table;
 mod unix;
 
 use std::fs::File;
@@ -28,6 +29,7 @@ pub use inet::{KEEP_ALIVE, own_port, source_for};
 pub use inherit::{InheritedSockets, key, remove_paths};
 pub use listener::{Listener, NextOwner};
 pub use store::{FdStore, StoreChange};
+pub use table::{SocketQuery, SocketTable};
 pub use unix::Ownership;
 
 use crate::config::{Address, Config};

@@ -140,7 +140,7 @@ impl AppConfig {
     }
 
     fn tree(&self) -> Tree {
-        Tree::below([self.pid()].into_iter())
+        Tree(vec![self.pid()]).with_descendants()
     }
 
     /// Afterwards `swap.old` is the listener that the app should have.

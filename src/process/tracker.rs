@@ -233,7 +233,7 @@ impl ProcessTracker {
     }
 
     /// Only zso removes entries from its list of children, so a reading misses none.
-    fn sort_orphans(&mut self) {
+    pub fn sort_orphans(&mut self) {
         for pid in inspect::own_children() {
             if self.children.contains_key(&pid) {
                 continue;
@@ -262,7 +262,7 @@ impl ProcessTracker {
         if tags.peek().is_some() {
             self.sort_orphans();
         }
-        Tree::below(self.roots(tags).0.into_iter())
+        self.roots(tags).with_descendants()
     }
 
     /// The trees' processes that are zso's own children.

@@ -22,8 +22,8 @@ const BOOT_TIME: Duration = Duration::from_secs(2);
 pub struct Tree(pub(super) Vec<Pid>);
 
 impl Tree {
-    pub(super) fn below(roots: impl Iterator<Item = Pid>) -> Tree {
-        let mut pids: Vec<Pid> = roots.collect();
+    pub fn with_descendants(self) -> Tree {
+        let mut pids = self.0;
         let mut next = 0;
         while let Some(&parent) = pids.get(next) {
             pids.extend(inspect::children(parent));

@@ -17,7 +17,7 @@ use super::sockets::arrivals::Arrivals;
 use super::state_dir::StateDir;
 use super::stats::Stats;
 use super::worker::Worker;
-use crate::listen::{Diag, FdStore};
+use crate::listen::{Diag, FdStore, SocketTable};
 use crate::process::ProcessTracker;
 use crate::protocol::Snapshot;
 use crate::serve::CopyBuffer;
@@ -51,6 +51,8 @@ pub enum Finished {
     FallbackFile(AppId, Vec<usize>, anyhow::Result<Vec<u8>>),
     /// The bytes that each instance of an app uses, and how long it took to find out.
     Memory(AppId, Vec<(InstanceId, u64)>, Duration),
+    /// The connections for a snapshot.
+    Sockets(Requester, Box<SocketTable>),
     Snapshot(Requester, Box<Snapshot>),
     Config(Box<Result<Resolved, Rejection>>),
     Move(InstanceId, anyhow::Result<()>),

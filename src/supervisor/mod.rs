@@ -277,6 +277,9 @@ impl Supervisor {
                     self.commands.end_offline_delay(it.app, is_stopping, it.cx)
                 });
             }
+            Timer::Commands => {
+                (self.commands).advance(self.shutdown.shutdown_mode().is_some(), engine)
+            }
             Timer::Progress if self.commands.socket.is_idle() => self.shutdown.log_progress(engine),
             Timer::Progress => self
                 .commands
@@ -312,6 +315,9 @@ impl Supervisor {
                         .arbiter
                         .on_measured(app, &sizes, took, &mut engine.cx);
                 }
+            }
+            Finished::Sockets(requester, table) => {
+                (self.snapshots).on_sockets(requester, *table, &mut engine.cx.reactor)
             }
             Finished::Snapshot(requester, snapshot) => self.on_snapshot(requester, *snapshot),
             Finished::Config(read) => {

@@ -7,8 +7,8 @@ use super::conns::table::Connections;
 use super::context::Context;
 use super::instance::WakeCause;
 use super::instance::jobs::Jobs;
-use super::sockets::observer::list;
-use crate::listen::{Peer, SocketInfo, listing_is_slow};
+use super::sockets::observer::list_in;
+use crate::listen::{Peer, SocketInfo, SocketTable, listing_is_slow};
 use crate::policy::ObserveDepth;
 use crate::protocol::{Connection, Lane, Observation, PerLane, Queue};
 
@@ -54,7 +54,7 @@ pub fn observe(
     let mut held = PerLane::default();
     match quick {
         Some(quick) => held[lane] = quick,
-        None => held = connections(app, jobs, conns, cx),
+        None => held = connections(app, &SocketTable::default(), jobs, conns, cx),
     }
     Observation {
         queues,
@@ -70,9 +70,11 @@ fn queue(app: &mut ManagedApp, lane: Lane, address: usize, cx: &Context) -> Queu
     queue
 }
 
-/// What each lane's instance holds, and the handshakes that may yet reach it.
+/// What each lane's instance holds, and the handshakes that may yet reach it. What `table` lacks
+/// is read afresh.
 pub fn connections(
     app: &mut ManagedApp,
+    table: &SocketTable,
     jobs: &Jobs,
     conns: &Connections,
     cx: &mut Context,
@@ -84,8 +86,10 @@ pub fn connections(
     let (mut held, mut listed) = (PerLane::default(), None);
     app.each_instance(|instance, app| {
         held[instance.lane()] = instance.known_connections(conns).unwrap_or_else(|| {
-            let listing =
-                || list(app, &cx.diag).map(|all| Vec::from_iter(all.into_iter().filter(is_apps)));
+            let listing = || {
+                list_in(table, app, &cx.diag)
+                    .map(|all| Vec::from_iter(all.into_iter().filter(is_apps)))
+            };
             match listed.get_or_insert_with(listing) {
                 Ok(listed) => instance.connections_among(listed, has_sibling, app, jobs, cx),
                 Err(error) => {

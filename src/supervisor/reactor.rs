@@ -43,6 +43,7 @@ pub enum Timer {
     Memory(AppId),
     /// The end of `offlineDelay` for one app.
     Offline(AppId),
+    Commands,
     Progress,
     Status,
     Report,

@@ -171,7 +171,7 @@ impl Shutdown {
         if let Shutdown::Stopping(stopping) = self {
             let awake: Vec<_> = engine.apps.awake().map(ManagedApp::id).collect();
             let lines = progress::lines(&awake, "a second Ctrl-C or TERM", None, engine);
-            (stopping.logged.event(lines).iter()).for_each(|line| log::info!("{line}"));
+            (stopping.logged.keep_new(lines).iter()).for_each(|line| log::info!("{line}"));
             (engine.cx.reactor).set_timer_within(Timer::Progress, PROGRESS_PERIOD);
         }
     }

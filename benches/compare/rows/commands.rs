@@ -8,16 +8,18 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::loads::{WakeUps, wake_ups};
-use crate::client::{Call, ask, get};
-use crate::figure::{Findings, Table, median};
+use crate::client::{Call, ask, get, hold};
+use crate::figure::{Figure, Findings, Table, median};
 use crate::lab::{Lab, timed};
-use crate::report::{number, verdict};
+use crate::report::number;
 use crate::tool::Tool;
 use crate::zso::{Site, WATCHED, app};
 
-const SIZES: [u16; 4] = [1, 100, 1000, 10_000];
+const SIZES: &[u16] = &[1, 100, 1000, 10_000];
+const AWAKE_SIZES: &[u16] = &[1, 100, 1000];
 /// Ten times the apps may take ten times as long, and a fifth more for caches and noise.
 const GROWTH: f64 = 12.0;
+const LONGEST_WAKE_UP: f64 = 20.0;
 
 /// A name, and the work, which returns its time in milliseconds.
 type Job<'a> = (&'static str, Box<dyn FnMut() -> Result<f64> + Send + 'a>);
@@ -26,8 +28,8 @@ fn job<'a, T>(name: &'static str, mut work: impl FnMut() -> Result<T> + Send + '
     (name, Box::new(move || timed(&mut work)))
 }
 
-#[derive(Default)]
 struct Grid {
+    sizes: &'static [u16],
     lines: Vec<Line>,
     undisturbed: Option<WakeUps>,
 }
@@ -39,7 +41,21 @@ struct Line {
     wake_ups: Option<WakeUps>,
 }
 
+impl Line {
+    fn last_step(&self) -> f64 {
+        self.times[self.times.len() - 1] / self.times[self.times.len() - 2]
+    }
+}
+
 impl Grid {
+    fn new(sizes: &'static [u16]) -> Grid {
+        Grid {
+            sizes,
+            lines: Vec::new(),
+            undisturbed: None,
+        }
+    }
+
     fn add(&mut self, name: &'static str, samples: &[f64], wake_ups: Option<WakeUps>) {
         let time = median(samples);
         match self.lines.iter_mut().find(|line| line.name == name) {
@@ -55,11 +71,11 @@ impl Grid {
         }
     }
 
-    /// Times each job. At the largest size, also repeats it while the second app is woken.
+    /// Times each job. At the largest size, also repeats it while the last app is woken.
     fn run(&mut self, lab: &Lab, tool: &Tool, jobs: Vec<Job>) -> Result<()> {
-        let largest = tool.ports.len() == usize::from(SIZES[SIZES.len() - 1]);
+        let largest = tool.ports.len() >= usize::from(self.sizes[self.sizes.len() - 1]);
         let span = Duration::from_millis(lab.effort(200, 1500) as u64);
-        let probe = || wake_ups(tool.port() + 1, span);
+        let probe = || wake_ups(tool.ports.end - 1, span);
         self.undisturbed = largest.then(probe).transpose()?;
         for (name, mut work) in jobs {
             let samples: Result<Vec<_>> = (0..lab.effort(3, 7)).map(|_| work()).collect();
@@ -71,14 +87,13 @@ impl Grid {
 
     fn into_findings(self, title: &str) -> Findings {
         let mut head = vec![String::new(), "1 app".into()];
-        head.extend(SIZES[1..].iter().map(|&size| number(size.into())));
-        head.push(format!("Last step, ≤ {GROWTH} ×"));
+        head.extend(self.sizes[1..].iter().map(|&size| number(size.into())));
+        head.push("Last step".into());
         head.push("A wake-up meanwhile".into());
         let row = |line: &Line| {
             let mut row = vec![format!("`{}`", line.name)];
             row.extend(line.times.iter().map(|&time| number(time)));
-            let step = line.times[SIZES.len() - 1] / line.times[SIZES.len() - 2];
-            row.push(format!("{} ×, {}", number(step), verdict(step <= GROWTH)));
+            row.push(format!("{} ×", number(line.last_step())));
             row.push(
                 line.wake_ups
                     .as_ref()
@@ -93,8 +108,31 @@ impl Grid {
             row.push(wake_ups.to_string());
             row
         }));
+        let mut checks = Vec::new();
+        for line in &self.lines {
+            let what = format!("{title}: `{}`", line.name);
+            checks.push(Figure::at_most(
+                &format!("{what}, last step"),
+                "×",
+                line.last_step(),
+                GROWTH,
+            ));
+            checks.extend(line.wake_ups.as_ref().map(|it| {
+                Figure::at_most(
+                    &format!("{what}, worst wake-up"),
+                    "ms",
+                    it.worst(),
+                    LONGEST_WAKE_UP,
+                )
+            }));
+        }
         let title = format!("{title}, in milliseconds");
-        Table { title, head, rows }.into()
+        let tables = vec![Table { title, head, rows }];
+        Findings {
+            tables,
+            checks,
+            ..Findings::default()
+        }
     }
 }
 
@@ -136,8 +174,8 @@ fn use_some(site: &Site, tool: &Tool) -> Result<()> {
 }
 
 pub fn commands(lab: &Lab) -> Result<Findings> {
-    let mut grid = Grid::default();
-    for size in SIZES {
+    let mut grid = Grid::new(SIZES);
+    for &size in SIZES {
         let site = &site(lab, size)?;
         let (mut starts, mut stops) = (Vec::new(), Vec::new());
         for _ in 0..lab.effort(1, 5) {
@@ -183,8 +221,8 @@ pub fn commands(lab: &Lab) -> Result<Findings> {
 }
 
 pub fn endpoints(lab: &Lab) -> Result<Findings> {
-    let mut grid = Grid::default();
-    for size in SIZES {
+    let mut grid = Grid::new(SIZES);
+    for &size in SIZES {
         let site = site(lab, size)?;
         let (admin, agent) = (lab.ports(1).start, lab.ports(1).start);
         site.edit(&format!("[admin]\nlisten = {admin}\nagent = {agent}"))?;
@@ -202,4 +240,49 @@ pub fn endpoints(lab: &Lab) -> Result<Findings> {
         grid.run(lab, &tool, jobs.collect())?;
     }
     Ok(grid.into_findings("Endpoints"))
+}
+
+pub fn fleet(lab: &Lab) -> Result<Findings> {
+    let mut grid = Grid::new(AWAKE_SIZES);
+    for &size in AWAKE_SIZES {
+        let sleeper = lab.next_port() + size;
+        let site = Site::new(lab, size + 1, |port| match port == sleeper {
+            true => app(lab, port, &format!("{port} once"), WATCHED),
+            false => app(lab, port, &port.to_string(), "graceful = true"),
+        })?;
+        let admin = lab.ports(1).start;
+        site.edit(&format!("[admin]\nlisten = {admin}"))?;
+        let tool = site.start("zso")?;
+        let first = tool.port();
+        let ports = || first..sleeper;
+        let all = Vec::from_iter(ports().map(|port| format!("app{port}"))).join(" ");
+        let zso = |line: &str| site.zso(&line.replace("ALL", &all));
+        let plain = |line| job(line, move || zso(line));
+        let clients = || ports().map(hold).collect::<Result<Vec<_>>>();
+        let with_clients = |line| -> Job {
+            let work = move || clients().and_then(|_held| timed(|| zso(line)));
+            (line, Box::new(work))
+        };
+        let held = clients()?;
+        let metrics = job("/metrics", || get(admin, "/metrics"));
+        let jobs = vec![
+            plain("status"),
+            metrics,
+            plain("reload"),
+            plain("logs -n 100"),
+        ];
+        grid.run(lab, &tool, jobs)?;
+        drop(held);
+        let wake = move || zso("sleep ALL").and_then(|_| timed(|| zso("wake ALL")));
+        let sleep = move || zso("wake ALL").and_then(|_| timed(|| zso("sleep ALL")));
+        let jobs = vec![
+            with_clients("restart ALL"),
+            ("wake ALL", Box::new(wake)),
+            ("sleep ALL", Box::new(sleep)),
+        ];
+        grid.run(lab, &tool, jobs)?;
+        zso("wake ALL")?;
+        grid.add("stop", &[timed(|| zso("stop"))?], None);
+    }
+    Ok(grid.into_findings("With every app awake"))
 }

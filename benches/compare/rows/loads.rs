@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::client::{Call, ask, hold};
-use crate::figure::{Findings, Spread, Table};
+use crate::figure::{Figure, Findings, Spread, Table};
 use crate::gauge::cpu_during;
 use crate::lab::{Lab, wait_until};
 use crate::report::{number, with_spread};
@@ -19,6 +19,12 @@ const KEYS: &str = "idleTimeout = 1\nmaxRequests = 1000000000";
 
 /// Cold connect to first byte, in milliseconds.
 pub struct WakeUps(Spread);
+
+impl WakeUps {
+    pub fn worst(&self) -> f64 {
+        self.0.high
+    }
+}
 
 impl Display for WakeUps {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
@@ -42,24 +48,34 @@ pub fn wake_ups(port: u16, span: Duration) -> Result<WakeUps> {
 }
 
 pub fn loads(lab: &Lab) -> Result<Findings> {
+    let (logging, cpu) = under_load(lab, "An app that logs 100 MB/s", 1, 1, "chatty")?;
     let rows = vec![
-        under_load(lab, "nothing", 0, 0, "")?,
-        under_load(lab, "200 apps awake, a connection each", 200, 1, "")?,
-        under_load(lab, "10,000 open connections on one app", 1, 10_000, "")?,
-        under_load(lab, "An app that logs 100 MB/s", 1, 1, "chatty")?,
+        under_load(lab, "nothing", 0, 0, "")?.0,
+        under_load(lab, "200 apps awake, a connection each", 200, 1, "")?.0,
+        under_load(lab, "10,000 open connections on one app", 1, 10_000, "")?.0,
+        logging,
     ];
     let head = ["Load", "zso's CPU, of one core", "A wake-up meanwhile"];
     let (title, head) = ("Under load".into(), head.map(String::from).into());
-    Ok(Table { title, head, rows }.into())
+    Ok(Findings {
+        checks: vec![Figure::at_most(
+            "An app that logs 100 MB/s",
+            "% of a core",
+            cpu,
+            20.0,
+        )],
+        ..Table { title, head, rows }.into()
+    })
 }
 
+/// The table's row, and zso's CPU.
 fn under_load(
     lab: &Lab,
     what: &str,
     apps: u16,
     clients: usize,
     habit: &str,
-) -> Result<Vec<String>> {
+) -> Result<(Vec<String>, f64)> {
     let sleeper = lab.next_port() + apps;
     let site = Site::new(lab, apps + 1, |port| {
         let habit = if port == sleeper { "once" } else { habit };
@@ -89,9 +105,9 @@ fn under_load(
         rate => format!("{what} (reached {})", number(rate)),
     };
     let wake_ups = wake_ups(sleeper, span * lab.effort(1, 2) as u32)?;
-    Ok(vec![
-        what,
-        with_spread(&Spread::of(&shares), "%"),
-        wake_ups.to_string(),
-    ])
+    let cpu = Spread::of(&shares);
+    Ok((
+        vec![what, with_spread(&cpu, "%"), wake_ups.to_string()],
+        cpu.median,
+    ))
 }

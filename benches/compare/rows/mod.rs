@@ -17,7 +17,7 @@ use crate::tool::Tool;
 /// The number of apps wherever zso is compared with its peers at scale.
 const MANY: u16 = 1000;
 
-#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub enum Row {
     /// Cold connect to first byte, above a bare spawn
     Cold,
@@ -41,6 +41,8 @@ pub enum Row {
     Commands,
     /// Every admin endpoint at 1 to 10,000 apps
     Endpoints,
+    /// Commands on all of 1 to 1,000 apps that are awake, each with a keep-alive client
+    Fleet,
     /// CPU with 200 apps awake, 10,000 open connections, and 100 MB/s of logs
     Loads,
 }
@@ -49,6 +51,14 @@ impl Row {
     pub fn name(self) -> String {
         let value = self.to_possible_value().expect("no row is hidden");
         value.get_name().into()
+    }
+
+    /// Its part of docs/performance.md.
+    pub fn part(self) -> &'static str {
+        match self {
+            Row::Commands | Row::Endpoints | Row::Fleet | Row::Loads => "scale",
+            _ => "peers",
+        }
     }
 
     pub fn measure(self, lab: &Lab) -> Result<Findings> {
@@ -64,6 +74,7 @@ impl Row {
             Row::Recycle => latency::recycle(lab),
             Row::Commands => commands::commands(lab),
             Row::Endpoints => commands::endpoints(lab),
+            Row::Fleet => commands::fleet(lab),
             Row::Loads => loads::loads(lab),
         }
     }

@@ -38,7 +38,7 @@ pub fn memory(lab: &Lab) -> Result<Findings> {
     let sizes = named(names(&tools), sizes);
 
     let what = "Private dirty memory, 1,000 apps asleep";
-    let size = Figure::new(what, "kB", &sizes[0], Target::AtMost(0.5));
+    let size = Figure::new(what, "kB", &sizes[0], Target::AtMost(0.4));
     let what = format!("Wake-ups in {seconds} s, 1,000 apps asleep");
     let wake_ups = Figure::new(&what, "times", &woken[0], Target::AtMost(0.0));
     let size = size.against(&sizes[1]).beside(&sizes[2..]);

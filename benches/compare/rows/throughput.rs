@@ -66,7 +66,7 @@ pub fn connection(lab: &Lab) -> Result<Findings> {
         peers::socket_activate(lab, lab.ports(1), Gives::Connection)?,
     ];
     tools.extend(peers::systemd(lab, lab.ports(1), Gives::Connection)?);
-    let all = race(&tools, lab.effort(1, 7), |_, tool| {
+    let mut all = race(&tools, lab.effort(1, 7), |_, tool| {
         let rate = requests_per_second(tool.port(), 8, Reuse::Close)?;
         tool.fall_silent()?;
         Ok(rate)
@@ -75,9 +75,10 @@ pub fn connection(lab: &Lab) -> Result<Findings> {
         "`connection` handoff",
         "conn/s",
         &all[0],
-        Target::AtLeast(1.4),
+        Target::AtLeast(0.95),
     );
-    Ok(vec![figure.against(&all[1]).beside(&all[2..])].into())
+    let bare = all.remove(2);
+    Ok(vec![figure.against(&bare).beside(&all[1..])].into())
 }
 
 pub fn proxy(lab: &Lab) -> Result<Findings> {

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use log::Level;
+use nix::poll::PollFlags;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Gid, Uid, geteuid};
 use socket2::Socket;
@@ -17,7 +18,7 @@ use crate::supervisor::context::Context;
 use crate::supervisor::reactor::Io;
 use crate::supervisor::sockets::bound_app::BoundApp;
 use crate::sys::credentials::Credentials;
-use crate::sys::socket::peer_groups;
+use crate::sys::socket::{peer_groups, poll_now};
 
 pub const ACCEPTS_PER_TURN: usize = 64;
 /// When to look again whether a full queue has room.
@@ -118,7 +119,9 @@ pub fn dial_for(client: &Socket, listener: &Listener, lane: Lane) -> io::Result<
     }
     let peer = getsockopt(client, sockopt::PeerCredentials)?;
     let (uid, gid) = (Uid::from_raw(peer.uid()), Gid::from_raw(peer.gid()));
-    if uid == geteuid() || uid.is_root() {
+    // A fallback would tell nothing to one that has sent its message and gone.
+    let has_gone = || poll_now(client.as_fd(), PollFlags::empty()).contains(PollFlags::POLLHUP);
+    if uid == geteuid() || uid.is_root() && has_gone() {
         listener.dial(lane, None, None)
     } else if geteuid().is_root() {
         let user = Credentials::new(uid, gid, &peer_groups(client.as_fd()));

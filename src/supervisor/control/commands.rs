@@ -1,10 +1,11 @@
 //! Carries out what a command asks of some apps, and answers each command when its wait is over.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use log::Level;
 
+use super::backlog::Backlog;
 use super::progress::{self, ProgressLog};
 use super::socket::ControlSocket;
 use crate::config::{AppName, human, nearest};
@@ -19,6 +20,8 @@ use crate::supervisor::ids::AppId;
 use crate::supervisor::reactor::{Reactor, Timer};
 
 pub const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
+/// Of those that have nothing to start or stop.
+const APPS_PER_TURN: usize = 256;
 
 #[derive(Default)]
 pub struct Commands {
@@ -26,6 +29,7 @@ pub struct Commands {
     pub offline_delay: Option<Duration>,
     /// By caller.
     pending: BTreeMap<usize, (Awaits, ProgressLog)>,
+    backlogs: Vec<Backlog>,
     waiters: BTreeMap<AppId, Vec<Waiter>>,
     /// The apps with a waiter for [`Goal::Heard`].
     told: Vec<AppId>,
@@ -100,29 +104,62 @@ impl Commands {
             return self.socket.reply(caller, &Reply::End, &mut cx.reactor);
         }
         self.wait(caller, Awaits::Apps(ids.len()), &mut cx.reactor);
+        let named = |&id| Some((id, apps.get(id)?.bound.config.name.clone()));
+        let backlog = Backlog::new(caller, command, ids.iter().filter_map(named).collect());
+        self.work_off(backlog, engine);
+    }
+
+    /// Gives each command to the next of its apps.
+    pub fn advance(&mut self, is_shutting_down: bool, engine: &mut Engine) {
+        for mut backlog in std::mem::take(&mut self.backlogs) {
+            if !is_shutting_down {
+                self.work_off(backlog, engine);
+                continue;
+            }
+            for name in backlog.give_up() {
+                let error = Err("zso is stopping".to_owned());
+                self.answer(backlog.caller, &name, error, &mut engine.cx.reactor);
+            }
+        }
+    }
+
+    fn work_off(&mut self, mut backlog: Backlog, engine: &mut Engine) {
+        let Engine { apps, cx, .. } = engine;
+        let (caller, command, now) = (backlog.caller, backlog.command, Instant::now());
         let next_serial = apps.last_serial() + 1;
-        for &id in ids {
+        for _ in 0..APPS_PER_TURN {
+            let Some((id, name)) = backlog.next(now) else {
+                break;
+            };
             let Some(app) = apps.get_mut(id) else {
+                let error = Err("was changed or removed by a reload".to_owned());
+                self.answer(caller, &name, error, &mut cx.reactor);
                 continue;
             };
-            let name = app.bound.config.name.clone();
             let goal = match command {
                 Command::Stop { now: false } if self.begin_offline_delay(app, cx) => {
                     Ok(Goal::Offline)
                 }
                 _ => goal(command, app, next_serial),
             };
-            match goal.clone() {
-                Ok(goal) => self
-                    .waiters
-                    .entry(id)
-                    .or_default()
-                    .push(Waiter { caller, name, goal }),
-                Err(error) => self.answer(caller, &name, Err(error), &mut cx.reactor),
-            }
-            if goal.is_ok_and(|goal| goal != Goal::Offline) {
+            let goal = match goal {
+                Ok(goal) => goal,
+                Err(error) => {
+                    self.answer(caller, &name, Err(error), &mut cx.reactor);
+                    continue;
+                }
+            };
+            (self.waiters.entry(id).or_default()).push(Waiter { caller, name, goal });
+            if goal != Goal::Offline {
                 self.give(command, app, cx);
             }
+            if !matches!(goal, Goal::Offline | Goal::Heard) {
+                backlog.on_begun(id, now);
+            }
+        }
+        if let Some(at) = backlog.due(now) {
+            cx.reactor.set_timer_within(Timer::Commands, at - now);
+            self.backlogs.push(backlog);
         }
     }
 
@@ -291,6 +328,10 @@ impl Commands {
         self.waiters
             .extend((!waiting.is_empty()).then_some((id, waiting)));
         for Waiter { caller, name, .. } in done {
+            if let Some(backlog) = self.backlogs.iter_mut().find(|it| it.caller == caller) {
+                backlog.on_answered(id);
+                cx.reactor.again(Timer::Commands);
+            }
             self.answer(caller, &name, result.clone(), &mut cx.reactor);
         }
     }
@@ -372,8 +413,8 @@ impl Commands {
                     progress::lines(&ids, "`zso sleep --now APP`", None, engine)
                 }
             };
-            let event = self.pending.get_mut(&caller).map(|it| it.1.event(lines));
-            for line in event.into_iter().flatten() {
+            let lines = self.pending.get_mut(&caller).map(|it| it.1.keep_new(lines));
+            for line in lines.into_iter().flatten() {
                 (self.socket).reply(caller, &Reply::Progress(line), &mut engine.cx.reactor);
             }
             (engine.cx.reactor).set_timer_within(Timer::Progress, PROGRESS_PERIOD);

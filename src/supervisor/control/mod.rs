@@ -1,6 +1,7 @@
 //! How zso is asked and commanded: the control socket, and the admin ports.
 
 pub mod admin;
+mod backlog;
 pub mod commands;
 pub mod progress;
 pub mod socket;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::status::load;
 use crate::config::{Hook, human};
+use crate::listen::SocketTable;
 use crate::protocol::{AppState, Lane};
 use crate::state::text::count;
 use crate::supervisor::engine::Engine;
@@ -21,7 +22,7 @@ pub struct ProgressLog(Vec<String>);
 
 impl ProgressLog {
     /// Those of `lines` that are new. A changed count does not make a line new.
-    pub fn event(&mut self, lines: Vec<String>) -> Vec<String> {
+    pub fn keep_new(&mut self, lines: Vec<String>) -> Vec<String> {
         let gist = |line: &String| {
             let (name, what) = line.split_once(": ").unwrap_or(("", line));
             name.to_owned() + &what.replace(|it: char| it.is_ascii_digit() || it == 's', "")
@@ -58,7 +59,7 @@ pub fn offline(delay: Option<Duration>) -> String {
 }
 
 fn awaited(id: AppId, skip: &str, engine: &mut Engine) -> Option<String> {
-    let (open, queued) = load(id, engine);
+    let (open, queued) = load(id, &SocketTable::default(), engine);
     let app = engine.apps.get(id)?;
     let settings = app.bound.settings();
     let at_most = |key, limit: Option<Duration>| {
@@ -99,7 +100,13 @@ fn awaited(id: AppId, skip: &str, engine: &mut Engine) -> Option<String> {
 /// What stays on an instance whose replacement is ready, if anything.
 pub fn left_behind(id: AppId, lane: Lane, engine: &mut Engine) -> Option<String> {
     let app = engine.apps.get_mut(id)?;
-    let held = connections(app, &engine.jobs, &engine.conns, &mut engine.cx);
+    let held = connections(
+        app,
+        &SocketTable::default(),
+        &engine.jobs,
+        &engine.conns,
+        &mut engine.cx,
+    );
     let staying = match held[lane].iter().filter(|it| it.is_open()).count() {
         0 => return None,
         1 => "1 connection stays".to_owned(),
@@ -117,7 +124,7 @@ mod tests {
     #[test]
     fn a_line_is_told_again_only_if_more_than_a_count_has_changed() {
         let mut log = ProgressLog::default();
-        let mut event = |line: &str| log.event(vec![line.to_owned()]).len();
+        let mut event = |line: &str| log.keep_new(vec![line.to_owned()]).len();
         assert_eq!(event("web1: waiting for 2 open connections"), 1);
         assert_eq!(event("web1: waiting for 1 open connection"), 0);
         assert_eq!(event("web2: waiting for 1 open connection"), 1);

@@ -1,10 +1,12 @@
-//! Builds the snapshot that `zso status` and the admin port show. Looking at a running app takes
-//! milliseconds, so it is built a few apps at a time, and their memory is measured off the loop.
+//! Builds the snapshot that `zso status` and the admin port show. The connections of all its apps
+//! are listed at once and off the loop, it is then built a few apps at a time, and their memory is
+//! measured off the loop again.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::config::{Handoff, human};
+use crate::listen::{Diag, SocketTable};
 use crate::process::Tree;
 use crate::protocol::{AppDetails, AppSnapshot, AppState, Count, InstanceSnapshot, Lane, Snapshot};
 use crate::state::text::count;
@@ -15,18 +17,23 @@ use crate::supervisor::ids::AppId;
 use crate::supervisor::instance::WakeCause;
 use crate::supervisor::observe::connections;
 use crate::supervisor::reactor::{Reactor, Timer};
+use crate::supervisor::sockets::observer::queries;
 
 pub const TURN: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
-pub struct Snapshots(VecDeque<PartialSnapshot>);
+pub struct Snapshots {
+    in_turn: VecDeque<PartialSnapshot>,
+    awaiting_sockets: Vec<PartialSnapshot>,
+}
 
 struct PartialSnapshot {
     requester: Requester,
     left: VecDeque<AppId>,
     with_details: bool,
+    sockets: Option<SocketTable>,
     apps: Vec<AppSnapshot>,
-    /// The processes whose memory is to be added, by the index in `apps`.
+    /// The roots of the trees whose memory is to be added, by the index in `apps`.
     trees: Vec<(usize, Tree)>,
 }
 
@@ -38,14 +45,24 @@ impl Snapshots {
         with_details: bool,
         reactor: &mut Reactor,
     ) {
-        self.0.push_back(PartialSnapshot {
+        self.in_turn.push_back(PartialSnapshot {
             requester,
             left: ids.into(),
             with_details,
+            sockets: None,
             apps: Vec::new(),
             trees: Vec::new(),
         });
         reactor.again(Timer::Status);
+    }
+
+    pub fn on_sockets(&mut self, requester: Requester, table: SocketTable, reactor: &mut Reactor) {
+        let is_it = |it: &mut PartialSnapshot| it.requester == requester;
+        if let Some(mut partial) = self.awaiting_sockets.extract_if(.., is_it).next() {
+            partial.sockets = Some(table);
+            self.in_turn.push_back(partial);
+            reactor.again(Timer::Status);
+        }
     }
 
     /// Works on each in turn. One that needs no measuring is returned; the others come as
@@ -55,12 +72,16 @@ impl Snapshots {
         is_stopping: bool,
         engine: &mut Engine,
     ) -> Option<(Requester, Snapshot)> {
-        let (mut partial, began) = (self.0.pop_front()?, Instant::now());
+        let (mut partial, began) = (self.in_turn.pop_front()?, Instant::now());
         engine.cx.reactor.again(Timer::Status);
+        if partial.sockets.is_none() && partial.ask_for_sockets(engine) {
+            self.awaiting_sockets.push(partial);
+            return None;
+        }
         while let Some(id) = partial.left.pop_front() {
             partial.add(id, engine);
             if began.elapsed() > TURN {
-                self.0.push_back(partial);
+                self.in_turn.push_back(partial);
                 return None;
             }
         }
@@ -83,7 +104,7 @@ impl Snapshots {
         }
         engine.cx.worker.run(move || {
             for (index, tree) in trees {
-                snapshot.apps[index].memory_bytes += tree.memory();
+                snapshot.apps[index].memory_bytes += tree.with_descendants().memory();
             }
             Finished::Snapshot(requester, Box::new(snapshot))
         });
@@ -92,7 +113,7 @@ impl Snapshots {
 }
 
 /// The open and the queued connections.
-pub fn load(id: AppId, engine: &mut Engine) -> (u64, u64) {
+pub fn load(id: AppId, sockets: &SocketTable, engine: &mut Engine) -> (u64, u64) {
     let Engine {
         apps,
         jobs,
@@ -112,7 +133,7 @@ pub fn load(id: AppId, engine: &mut Engine) -> (u64, u64) {
     let Some(app) = apps.get_mut(id) else {
         return (0, 0);
     };
-    let held = connections(app, jobs, conns, cx);
+    let held = connections(app, sockets, jobs, conns, cx);
     let open = held.0.iter().flatten().filter(|it| it.is_open()).count();
     let listeners = app.bound.listeners.iter_mut();
     let queued =
@@ -121,15 +142,38 @@ pub fn load(id: AppId, engine: &mut Engine) -> (u64, u64) {
 }
 
 impl PartialSnapshot {
+    /// Returns whether they come as [`Finished::Sockets`]. Sleeping apps have none.
+    fn ask_for_sockets(&mut self, engine: &mut Engine) -> bool {
+        let apps = self.left.iter().filter_map(|&id| engine.apps.get(id));
+        let awake = Vec::from_iter(apps.filter(|app| app.is_awake()));
+        self.sockets = Some(SocketTable::default());
+        if awake.is_empty() {
+            return false;
+        }
+        engine.cx.processes.tracker.sort_orphans();
+        let wanted = awake.iter().flat_map(|app| queries(&app.bound)).collect();
+        let requester = self.requester;
+        engine.cx.worker.run(move || {
+            // What could not be read is asked for again app by app, which reports the error.
+            let table = Diag::open().and_then(|diag| SocketTable::read(wanted, &diag));
+            Finished::Sockets(requester, Box::new(table.unwrap_or_default()))
+        });
+        true
+    }
+
     fn add(&mut self, id: AppId, engine: &mut Engine) {
-        let (open, queued) = load(id, engine);
+        let (open, queued) = load(id, self.sockets.get_or_insert_default(), engine);
         let Engine {
             apps, arbiter, cx, ..
         } = engine;
         let Some(app) = apps.get(id) else { return };
         let mut instances: Vec<_> = app.all_instances().collect();
         instances.sort_by_key(|it| it.id().serial);
-        (self.trees).extend(instances.iter().map(|it| (self.apps.len(), it.tree(cx))));
+        (self.trees).extend(
+            instances
+                .iter()
+                .map(|it| (self.apps.len(), cx.processes.tracker.roots(it.tags()))),
+        );
         let both = instances
             .iter()
             .filter(|_| instances.len() > 1)

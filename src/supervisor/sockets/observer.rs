@@ -10,7 +10,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::bound_app::BoundApp;
-use crate::listen::{Diag, FarEnd, Listener, Peer, SocketInfo};
+use crate::listen::{Diag, FarEnd, Listener, Peer, SocketInfo, SocketQuery, SocketTable};
 use crate::process::{HeldSocket, ProcessTracker, Tag, Tree};
 use crate::protocol::{Connection, Lane};
 use crate::sys::socket::inode;
@@ -48,11 +48,22 @@ pub struct Holder {
 
 /// Every connection on the app's addresses, whoever has it.
 pub fn list(app: &BoundApp, diag: &Diag) -> io::Result<Vec<SocketInfo>> {
-    let lists = app
-        .listeners
-        .iter()
-        .map(|listener| listener.connections(diag));
-    Ok(lists.collect::<io::Result<Vec<_>>>()?.concat())
+    list_in(&SocketTable::default(), app, diag)
+}
+
+/// As `list`, from `table` if that has the app's addresses.
+pub fn list_in(table: &SocketTable, app: &BoundApp, diag: &Diag) -> io::Result<Vec<SocketInfo>> {
+    let from = |table: &SocketTable| {
+        Vec::from_iter(app.listeners.iter().flat_map(|it| it.connections_in(table)))
+    };
+    match queries(app).all(|query| table.answers(query)) {
+        true => Ok(from(table)),
+        false => Ok(from(&SocketTable::read(queries(app).collect(), diag)?)),
+    }
+}
+
+pub fn queries(app: &BoundApp) -> impl Iterator<Item = SocketQuery> {
+    app.listeners.iter().filter_map(Listener::socket_query)
 }
 
 impl Observer {
