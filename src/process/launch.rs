@@ -9,6 +9,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use nix::unistd::geteuid;
+
 use crate::config::{self, AppConfig, CommandLine, ExecContext, UserAccount};
 use crate::sys::credentials::Credentials;
 use crate::sys::seccomp::Filter;
@@ -63,6 +65,7 @@ pub struct Launch {
     env: BTreeMap<OsString, OsString>,
     pid_variables: Vec<&'static str>,
     filter: Option<Filter>,
+    guard: Option<Filter>,
     credentials: Option<Credentials>,
 }
 
@@ -124,6 +127,7 @@ impl Launch {
                 .collect(),
             pid_variables: Vec::new(),
             filter: None,
+            guard: None,
             credentials: identity.map(credentials),
         };
         launch.set("PWD", &app.home.dir);
@@ -164,6 +168,25 @@ impl Launch {
 
     pub fn filter(&mut self, filter: Filter) {
         self.filter = Some(filter);
+    }
+
+    /// Keeps the processes from losing their tag. Call it after `filter`. Without one, it is done
+    /// only for root, who alone can run `su` with no password.
+    pub fn keep_tag(&mut self) {
+        match self.filter.take() {
+            Some(filter) => self.filter = Some(filter.keeping_locks_limit()),
+            None if self.credentials.is_none() && geteuid().is_root() => {
+                self.guard = Some(Filter::allowing_all().keeping_locks_limit());
+            }
+            None => {}
+        }
+    }
+
+    /// Sets the variable, unless the app or zso's own environment does.
+    pub fn set_default(&mut self, name: &str, value: &str) {
+        if self.credentials.is_some() || std::env::var_os(name).is_none() {
+            self.env.entry(name.into()).or_insert_with(|| value.into());
+        }
     }
 
     pub(super) fn program(&self) -> &str {
@@ -217,6 +240,7 @@ impl Launch {
             locks_limit,
             files_limit,
             filter: self.filter,
+            guard: self.guard,
             credentials: self.credentials,
         })
     }

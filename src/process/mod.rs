@@ -11,6 +11,7 @@ pub mod machine;
 mod mover;
 mod notify;
 mod seize;
+mod stdio;
 #[cfg(test)]
 mod tests;
 mod tracker;
@@ -23,5 +24,6 @@ pub use launch::{Launch, as_app, credentials, env_from_file, fingerprint};
 pub use leftovers::clear_leftovers;
 pub use mover::{ListenerSwap, move_listeners};
 pub use notify::{Notification, NotifySocket};
+pub use stdio::{allow_reopening, endless_input};
 pub use tracker::{ChildExit, Exit, Gone, ProcessTracker, Tag};
 pub use tree::{HeldSocket, Tree};

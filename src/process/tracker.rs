@@ -3,10 +3,12 @@
 //! zso is a subreaper, so a process whose parent ends becomes zso's child. To tell whose it
 //! is, each tree carries a tag in `RLIMIT_LOCKS`, which is inherited and which the kernel
 //! does not enforce. A tree is the children of zso that bear its tag, and their descendants.
+//! Where a seccomp filter can be had, it keeps the limit from being reset.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::io;
+use std::iter::successors;
 use std::os::fd::BorrowedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -275,13 +277,13 @@ impl ProcessTracker {
         )
     }
 
+    /// That of the process, or of its nearest ancestor that has one.
     pub fn tag_of(&self, pid: Pid) -> Result<Option<Tag>, Gone> {
-        let tag = self
-            .children
-            .get(&pid)
-            .copied()
-            .flatten()
-            .or_else(|| Tag::of(pid));
+        let parent = |pid: &Pid| Some(Pid::from_raw(inspect::stat(*pid)?.ppid));
+        let tag = successors(Some(pid), parent).find_map(|pid| {
+            let known = self.children.get(&pid).copied().flatten();
+            known.or_else(|| Tag::of(pid).filter(|tag| self.trees.contains_key(tag)))
+        });
         // A pid of 0 is a process in a namespace that zso cannot see into.
         if tag.is_none() && pid.as_raw() != 0 && inspect::stat(pid).is_none() {
             Err(Gone)
@@ -292,10 +294,16 @@ impl ProcessTracker {
 
     /// Whether the tree's first process has become its program.
     pub fn has_executed(&self, tag: Tag) -> bool {
-        self.trees
-            .get(&tag)
-            .and_then(|record| record.first.as_ref())
-            .is_some_and(|first| first.child.has_executed())
+        self.first_child(tag).is_some_and(Child::has_executed)
+    }
+
+    /// Whether a new tree has a seccomp filter that only keeps its tag.
+    pub fn has_guard(&self, tag: Tag) -> bool {
+        self.first_child(tag).is_some_and(Child::has_guard)
+    }
+
+    fn first_child(&self, tag: Tag) -> Option<&Child> {
+        Some(&self.trees.get(&tag)?.first.as_ref()?.child)
     }
 
     /// The process that stands for the tree: its first, or the daemon that it left.

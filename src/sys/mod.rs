@@ -7,6 +7,7 @@ pub mod daemon;
 pub mod descriptors;
 pub mod heap;
 pub mod inherit;
+mod locks_limit;
 pub mod process;
 pub mod ptrace;
 pub mod seccomp;

@@ -62,6 +62,29 @@ impl Filter {
         Filter(program)
     }
 
+    /// The same, but `RLIMIT_LOCKS` cannot be reset under it.
+    pub fn keeping_locks_limit(self) -> Filter {
+        Filter([super::locks_limit::guard(), self.0].concat())
+    }
+
+    pub fn allowing_all() -> Filter {
+        Filter(vec![instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW)])
+    }
+
+    /// Loads a filter that sends nothing to zso, if that leaves setuid programs working.
+    pub(super) fn load_if_privileged(&self) -> bool {
+        let program = libc::sock_fprog {
+            len: self.0.len() as u16,
+            filter: self.0.as_ptr().cast_mut(),
+        };
+        let (mode, flags) = (
+            libc::SECCOMP_SET_MODE_FILTER,
+            libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
+        );
+        // SAFETY: `program` points to its instructions.
+        unsafe { syscall!(Sysno::seccomp, mode, flags, &raw const program) }.is_ok()
+    }
+
     /// Loads the filter into this process with raw system calls alone.
     pub(super) fn load(&self) -> Result<RawFd, Errno> {
         let program = libc::sock_fprog {

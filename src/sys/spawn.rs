@@ -15,7 +15,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU8, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32};
 
 use nix::fcntl::OFlag;
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -23,6 +23,7 @@ use nix::unistd::{Pid, dup3};
 use syscalls::{Errno, Sysno, syscall};
 
 use super::credentials::Credentials;
+use super::locks_limit;
 use super::seccomp::Filter;
 
 const STACK_BYTES: usize = 32 * 1024;
@@ -58,6 +59,8 @@ pub struct SpawnSpec {
     /// The soft and hard `RLIMIT_NOFILE`.
     pub files_limit: [u64; 2],
     pub filter: Option<Filter>,
+    /// For a child that gets no `filter`. It sends nothing to zso, and needs root.
+    pub guard: Option<Filter>,
     pub credentials: Option<Credentials>,
 }
 
@@ -82,6 +85,7 @@ struct Shared {
     stage: AtomicU32,
     /// The filter's notification descriptor, or a negated errno.
     notifier: AtomicI32,
+    has_guard: AtomicBool,
     failed_step: AtomicU8,
     failed_errno: AtomicI32,
     stack: Box<[MaybeUninit<u128>]>,
@@ -171,6 +175,7 @@ impl Shared {
             claimed_signals: &CLAIMED_SIGNALS,
             stage: AtomicU32::new(SHARES_DESCRIPTORS),
             notifier: AtomicI32::new(-libc::ESRCH),
+            has_guard: AtomicBool::new(false),
             failed_step: AtomicU8::new(0),
             failed_errno: AtomicI32::new(0),
             stack: Box::new_uninit_slice(STACK_BYTES / size_of::<u128>()),
@@ -242,6 +247,10 @@ impl Child {
         unsafe { self.shared.as_ref() }
     }
 
+    pub fn has_guard(&self) -> bool {
+        self.shared().has_guard.load(Acquire)
+    }
+
     /// Whether it has become the program.
     pub fn has_executed(&self) -> bool {
         self.shared().stage.load(Acquire) == DETACHED && self.failure().is_none()
@@ -300,17 +309,13 @@ unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
     // SAFETY: every pointer is to memory that `shared` or this frame keeps alive, of the size
     // that the call expects. Descriptors change only after the table is the child's own.
     unsafe {
-        syscall!(
-            Sysno::prlimit64,
-            0,
-            libc::RLIMIT_LOCKS,
-            spec.locks_limit.as_ptr(),
-            0
-        )?;
+        locks_limit::set(&spec.locks_limit)?;
         syscall!(Sysno::setsid)?;
         if let Some(filter) = &spec.filter {
             let loaded = filter.load().unwrap_or_else(|errno| -errno.into_raw());
             shared.notifier.store(loaded, Release);
+        } else if let Some(guard) = &spec.guard {
+            shared.has_guard.store(guard.load_if_privileged(), Release);
         }
         syscall!(
             Sysno::close_range,

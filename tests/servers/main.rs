@@ -33,4 +33,5 @@ mod relay;
 mod samples;
 mod site;
 mod systemd;
+mod terminal;
 mod waits;

@@ -50,6 +50,7 @@ mod shortage;
 mod starting;
 mod status;
 mod stdin;
+mod stdio;
 mod stopping;
 mod text;
 mod trees;

@@ -142,3 +142,27 @@ fn a_client_that_was_queued_at_a_crash_is_served_though_a_later_one_came_to_the_
         assert_eq!(queued.reply().status, 200, "on {web}");
     }
 }
+
+/// Resets the limit that carries the tag, as pam_limits does. Each shell has its own letter for it.
+const RESET_TAG: &str = "ulimit -w unlimited 2>/dev/null || ulimit -x unlimited";
+
+#[test]
+fn a_daemon_that_resets_its_limits_is_heard_and_ends_with_its_instance_or_a_killed_zso() {
+    let command = format!("{RESET_TAG}; exec test-server --daemonize --notify READY=1");
+    let (project, web) = serve(&command, "ready.notify = true");
+    web.get("/");
+    project.zso("sleep web").succeeds();
+    project.assert_only_the_supervisor_runs();
+    web.get("/");
+    kill_supervisor(&project);
+    project.stop();
+}
+
+#[test]
+fn a_child_that_has_lost_its_tag_is_heard() {
+    let (project, web) = declare("sh run.sh", "handoff = 'fds'\nready.notify = true");
+    let server = "LISTEN_PID=$$ exec test-server --inherit --notify READY=1";
+    project.write("run.sh", format!("sh -c '{RESET_TAG}; {server}'\ntrue"));
+    project.start();
+    web.get("/");
+}

@@ -20,6 +20,8 @@ const OTHER_PORTS: usize = 16;
 #[derive(Default)]
 pub struct Binds {
     adopter: Option<Adopter>,
+    /// It has no adopter, but a filter that keeps its tag.
+    pub has_guard: bool,
     has_adopted: bool,
     other_ports: Vec<String>,
     hint: Option<String>,
@@ -40,7 +42,7 @@ impl Binds {
     }
 
     pub fn has_filter(&self) -> bool {
-        self.adopter.is_some()
+        self.adopter.is_some() || self.has_guard
     }
 
     /// The addresses that it has bound and zso does not hold.

@@ -8,6 +8,7 @@ use mio::Interest;
 use mio::unix::pipe::{self, Receiver, Sender};
 
 use crate::config::AppConfig;
+use crate::process::allow_reopening;
 use crate::state::{LogName, OutputCapture};
 use crate::supervisor::context::Context;
 use crate::supervisor::reactor::{Io, Reactor};
@@ -45,6 +46,7 @@ impl Output {
     pub fn open(&mut self, reactor: &Reactor, io: Io) -> io::Result<Sender> {
         let (writer, reader) = pipe::new()?;
         writer.set_nonblocking(false)?;
+        allow_reopening(&writer)?;
         reactor.watch(&reader, io, Interest::READABLE)?;
         self.pipe = Some(reader);
         Ok(writer)

@@ -12,7 +12,7 @@ use super::output::Output;
 use super::{Delivery, EnvFile, Instance, StartCause, StopStage, WakeCause};
 use crate::config::{Handoff, Hook, Ready};
 use crate::policy::{AcceptLimit, InstanceEvent};
-use crate::process::{Adopter, Exit, Launch, NotifySocket, fingerprint};
+use crate::process::{Adopter, Exit, Launch, NotifySocket, endless_input, fingerprint};
 use crate::protocol::{Count, Lane};
 use crate::supervisor::conns::per_connection::PerConnection;
 use crate::supervisor::conns::table::Connections;
@@ -205,10 +205,17 @@ impl Instance {
                 return Ok(());
             }
         }
+        let input = fds[0].is_none().then(endless_input).transpose();
+        let input = input.context("cannot make a pipe for its input")?;
+        fds[0] = fds[0].or(input.as_ref().map(AsFd::as_fd));
+        // Python holds back what it prints to a pipe, and loses that at the stop signal.
+        launch.set_default("PYTHONUNBUFFERED", "1");
+        launch.keep_tag();
         let spawned = cx.processes.spawn(Owner::Instance(self.id()), launch, &fds);
         let (tag, notifier) = spawned.context("cannot start a process")?;
         (self.handle.tag, self.origin.fingerprint) = (Some(tag), fingerprint);
         log::debug!("{}: started{}", app.config.name, self.handle.with_pid(cx));
+        self.binds.has_guard = cx.processes.tracker.has_guard(tag);
         Ok(self.binds.listen(notifier, app, cx)?)
     }
 }
