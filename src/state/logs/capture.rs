@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use super::line::{LogName, Origin, timestamp};
+use super::line::{LogName, Origin, count_lines, timestamp};
 use super::logger::Logs;
 use crate::state::text;
 
@@ -41,14 +41,18 @@ impl OutputCapture {
 
         let time = format!("{} ", timestamp());
         let prefix = format!("{time}{} | ", self.name.app);
-        let mut lines = Vec::new();
+        // A buffer that grows by doubling gets pages of its own, and faults each of them in.
+        let room = |rest: &[u8]| rest.len() + prefix.len() * count_lines(rest) as usize;
+        let mut lines = Vec::with_capacity(room(rest).min(CHUNK_SIZE));
         while let Some(line) = next_line(&mut rest) {
+            let length = prefix.len() + line.len() + 1;
+            if lines.len() + length > CHUNK_SIZE {
+                let next = Vec::with_capacity((length + room(rest)).min(CHUNK_SIZE));
+                self.send(logs, mem::replace(&mut lines, next), time.len(), prefix.len());
+            }
             lines.extend_from_slice(prefix.as_bytes());
             lines.extend_from_slice(line);
             lines.push(b'\n');
-            if lines.len() >= CHUNK_SIZE {
-                self.send(logs, mem::take(&mut lines), time.len(), prefix.len());
-            }
         }
         self.send(logs, lines, time.len(), prefix.len());
         self.partial = rest.to_vec();

@@ -160,7 +160,10 @@ impl LogFile {
                 Some(end) => end,
                 None if self.length == 0 => memchr::memchr(b'\n', lines).unwrap_or(lines.len() - 1),
                 None => {
-                    fs::rename(&self.path, older_path(&self.path))?;
+                    // ext4 writes a file out at once if it is renamed over another.
+                    let older = older_path(&self.path);
+                    let _ = fs::remove_file(&older);
+                    fs::rename(&self.path, older)?;
                     *self = LogFile::open(&self.path, self.limit)?;
                     continue;
                 }
