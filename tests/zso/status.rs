@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::rig::{assert_mentions, declare, serve};
+use crate::rig::{Project, assert_mentions, declare, serve};
 
 #[test]
 fn the_json_of_a_sleeping_app_has_every_field() {
@@ -36,6 +36,34 @@ fn connections_are_counted_exactly_across_instances() {
     assert!(app.memory_bytes > 50_000, "{app:?}");
     drop(kept);
     project.wait_for_app("web", |app| app.open == 0);
+}
+
+#[test]
+fn each_of_many_apps_shows_its_own_connections_and_takes_a_command_for_all() {
+    let project = Project::new();
+    let addresses = Vec::from_iter((0..12).map(|index| match index % 3 {
+        0 => project.unix_address(&format!("{index}.sock")),
+        _ => project.address(),
+    }));
+    let tables = addresses.iter().enumerate().map(|(index, address)| {
+        format!("[apps.a{index}]\ncommand = 'test-server --inherit'\nlisten = '{address}'\n")
+    });
+    project.configure(tables.collect::<String>());
+    project.start();
+    let mut kept = Vec::new();
+    for (index, address) in addresses.iter().enumerate() {
+        kept.extend((0..index).map(|_| address.connect()));
+    }
+    kept.iter_mut()
+        .for_each(|it| _ = it.get_and_keep_alive("/"));
+    project.wait_for_app("a11", |app| app.open == 11);
+    let open = Vec::from_iter(project.apps().iter().map(|app| app.open));
+    assert_eq!(open, Vec::from_iter(0..12));
+
+    drop(kept);
+    project.zso("restart").succeeds();
+    let starts = Vec::from_iter(project.apps().iter().map(|app| app.starts));
+    assert_eq!((starts[0], &starts[1..]), (0, &[2; 11][..]));
 }
 
 #[test]

@@ -48,7 +48,12 @@ impl OutputCapture {
             let length = prefix.len() + line.len() + 1;
             if lines.len() + length > CHUNK_SIZE {
                 let next = Vec::with_capacity((length + room(rest)).min(CHUNK_SIZE));
-                self.send(logs, mem::replace(&mut lines, next), time.len(), prefix.len());
+                self.send(
+                    logs,
+                    mem::replace(&mut lines, next),
+                    time.len(),
+                    prefix.len(),
+                );
             }
             lines.extend_from_slice(prefix.as_bytes());
             lines.extend_from_slice(line);
