@@ -400,6 +400,7 @@ fn connection(socket: &InetResponse) -> Connection {
         },
         stage,
         silent,
+        is_pooled: false,
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::fleet::FleetCommand;
+use super::needs::NeedChange;
 use crate::protocol::{Command, Lane, Observation};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,6 +28,8 @@ pub enum Event {
     /// What came of connections that zso accepted.
     Served(Outcome),
     Fleet(FleetCommand),
+    /// An app that needs this one has woken, come to rest or ended.
+    Needed(NeedChange),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

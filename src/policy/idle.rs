@@ -32,6 +32,13 @@ impl Idle {
         at
     }
 
+    /// An app that needs this one had a client at that time.
+    pub fn count_use(&mut self, used_at: Instant) {
+        if let Idle::Since(at) = self {
+            *at = used_at.max(*at);
+        }
+    }
+
     /// Takes in an observation. Returns for how long there has been no connection that counts, or
     /// `None` if there is one.
     pub fn observe(
@@ -40,7 +47,7 @@ impl Idle {
         quiet: Option<Duration>,
         now: Instant,
     ) -> Option<Duration> {
-        let open = connections.iter().filter(|connection| connection.is_open());
+        let open = (connections.iter()).filter(|it| it.is_open() && !it.is_pooled);
         let quiet_for = open
             .map(|connection| connection.silent.checked_sub(quiet?))
             .min();

@@ -1,8 +1,8 @@
 //! The order in which apps stop when the supervisor does.
 //!
 //! An app that is finishing its requests may need any other. So an app's addresses stay open
-//! until no other has an instance from before the stop, and an app to which another is connected
-//! drains only after that one.
+//! until no other has an instance from before the stop, and an app to which another is connected,
+//! or that another `needs`, drains only after that one.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ pub struct StopOrder<Id> {
     serving: BTreeSet<Id>,
     open: BTreeSet<Id>,
     finishing: BTreeSet<Id>,
-    /// The first app of each pair has a connection to the second.
+    /// The first app of each pair has a connection to the second, or needs it.
     calls: BTreeSet<(Id, Id)>,
 }
 

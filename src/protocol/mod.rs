@@ -9,6 +9,8 @@ mod observation;
 mod snapshot;
 mod states;
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 pub use counters::{Count, Counters};
@@ -49,6 +51,8 @@ pub enum Command {
         now: bool,
     },
     Wake,
+    /// Wake it, and keep it awake for this long.
+    WakeFor(Duration),
     Sleep {
         now: bool,
     },

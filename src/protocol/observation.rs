@@ -93,6 +93,8 @@ pub struct Connection {
     pub stage: ConnectionStage,
     /// For how long it is known to have moved no byte.
     pub silent: Duration,
+    /// It comes from an app that needs this one.
+    pub is_pooled: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,6 +117,7 @@ impl Connection {
             id,
             stage: ConnectionStage::Unanswered,
             silent: Duration::ZERO,
+            is_pooled: false,
         }
     }
 

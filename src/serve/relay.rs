@@ -79,6 +79,7 @@ impl Relay {
             id,
             stage,
             silent: now - asked.max(answered).unwrap_or(self.began),
+            is_pooled: false,
         }
     }
 

@@ -13,6 +13,7 @@ use super::ids::AppId;
 use super::instance::Instance;
 use super::instance::jobs::Jobs;
 use super::limits::Arbiter;
+use super::needs::Pools;
 use super::observe::{self, WakeLookup};
 use super::processes::Owner;
 use super::reactor::Timer;
@@ -32,6 +33,7 @@ pub struct Engine {
     /// latest.
     looks: BTreeMap<AppId, ObserveDepth>,
     wake_lookup: WakeLookup,
+    pools: Pools,
 }
 
 impl Engine {
@@ -44,6 +46,7 @@ impl Engine {
             cx,
             looks: BTreeMap::new(),
             wake_lookup: WakeLookup::default(),
+            pools: Pools::default(),
         }
     }
 
@@ -99,10 +102,25 @@ impl Engine {
                 .reactor
                 .set_lax_timer(Timer::Policy(id), now, deadline);
             self.arbiter.update(app, &mut self.cx);
+            if !app.is_awake() {
+                self.pools.forget(id);
+            }
         }
     }
 
-    fn observe(&mut self, id: AppId, depth: ObserveDepth) {
+    /// For after a reload has changed the apps or their `needs`.
+    pub fn link_needs(&mut self) {
+        for id in self.arbiter.link_needs(&self.apps, &mut self.cx) {
+            self.pools.forget(id);
+        }
+    }
+
+    fn observe(&mut self, id: AppId, mut depth: ObserveDepth) {
+        let needs = self.arbiter.needs();
+        let has_pools = self.pools.has_any(id) || needs.dependents_of(id).next().is_some();
+        if has_pools && depth == ObserveDepth::AnyConnection {
+            depth = ObserveDepth::AllConnections;
+        }
         let Engine {
             apps,
             jobs,
@@ -116,7 +134,18 @@ impl Engine {
         }
         apps.count_arrivals(cx);
         if let Some(app) = apps.get_mut(id) {
-            let observation = observe::observe(app, depth, jobs, conns, cx);
+            let mut observation = observe::observe(app, depth, jobs, conns, cx);
+            let is_complete = depth == ObserveDepth::AllConnections;
+            if let (true, Some(held), Some(app)) =
+                (has_pools, &mut observation.connections, apps.get(id))
+            {
+                if is_complete && app.state() == AppState::Running {
+                    let dependents = needs.dependents_of(id).filter_map(|it| apps.get(it.0));
+                    let dependents = Vec::from_iter(dependents);
+                    (self.pools).learn(app, held.0.iter().flatten(), &dependents, conns, cx);
+                }
+                self.pools.mark(id, held.0.iter_mut().flatten());
+            }
             apps.report_arrivals(cx);
             cx.events.post(id, Event::Observed(observation));
         }

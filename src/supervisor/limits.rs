@@ -11,10 +11,11 @@ use super::apps::Apps;
 use super::context::{Context, Finished};
 use super::events::Milestone;
 use super::ids::{AppId, InstanceId};
+use super::needs;
 use super::reactor::Timer;
 use crate::config::{self, SelfPreservation};
 use crate::policy::{
-    BlockedBy, Event, Fleet, FleetCommand, FleetDecision, InstanceEvent, Limit, Machine,
+    BlockedBy, Event, Fleet, FleetCommand, FleetDecision, InstanceEvent, Limit, Machine, Needs,
 };
 use crate::process::machine;
 
@@ -45,11 +46,29 @@ impl Arbiter {
         self.fleet.is_preserving()
     }
 
+    pub fn needs(&self) -> &Needs<AppId> {
+        &self.fleet.needs
+    }
+
+    /// Finds the apps that `needs` names. Returns those that have gained or lost a dependent.
+    pub fn link_needs(&mut self, apps: &Apps, cx: &mut Context) -> Vec<AppId> {
+        let changes = self.fleet.needs.link(needs::resolve(apps));
+        for &(id, change) in &changes {
+            cx.events.post(id, Event::Needed(change));
+        }
+        apps.awake().for_each(|app| self.update(app, cx));
+        self.fleet.review();
+        changes.into_iter().map(|(id, _)| id).collect()
+    }
+
     /// For after the app's policy has acted, or its settings have changed.
     pub fn update(&mut self, app: &ManagedApp, cx: &mut Context) {
         let settings = &app.bound.config.settings;
         self.fleet
             .update(app.id(), app.policy.summary(settings), settings);
+        for (id, change) in self.fleet.needs.update(app.id(), app.policy.demand()) {
+            cx.events.post(id, Event::Needed(change));
+        }
         if self.needs_memory(app) && self.measured.insert(app.id()) {
             (cx.reactor).set_timer_within(Timer::Memory(app.id()), MEMORY_PERIOD / 4);
         } else if !app.is_awake() && self.measured.remove(&app.id()) {

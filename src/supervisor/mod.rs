@@ -14,6 +14,7 @@ mod events;
 mod ids;
 mod instance;
 mod limits;
+mod needs;
 mod observe;
 mod processes;
 mod reactor;

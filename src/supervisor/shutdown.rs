@@ -251,11 +251,17 @@ fn leave_sockets(app: &mut ManagedApp, is_for_restart: bool) {
     }
 }
 
-/// Each pair of apps of which the first is connected to the second.
-fn calls_between_apps(Engine { apps, cx, .. }: &mut Engine) -> Vec<(AppId, AppId)> {
+/// Each pair of apps of which the first is connected to the second, or needs it.
+fn calls_between_apps(
+    Engine {
+        apps, arbiter, cx, ..
+    }: &mut Engine,
+) -> Vec<(AppId, AppId)> {
     let (mut callees, mut calls) = (HashMap::new(), Vec::new());
     let are_several = apps.awake().nth(1).is_some();
     for app in apps.awake().filter(|_| are_several) {
+        let needed = arbiter.needs().needed_by(app.id());
+        calls.extend(needed.into_iter().map(|it| (app.id(), it)));
         for seen in list(&app.bound, &cx.diag).unwrap_or_default() {
             if let FarEnd::Held(inode) = cx.diag.far_end(&seen) {
                 callees.insert(inode, app.id());

@@ -35,6 +35,7 @@ mod limits;
 mod listening;
 mod logs;
 mod mismatches;
+mod needs;
 mod no_clients;
 mod notify;
 mod overlap;

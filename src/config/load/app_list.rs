@@ -11,7 +11,7 @@ use crate::config::error::Diagnostic;
 use crate::config::file::MEGABYTE;
 use crate::config::model::{Address, AppConfig, AppName, ExecContext, Fallback, Settings};
 use crate::config::schema::keys::{AppBuilder, AppKey, KEYS, KeyDefault};
-use crate::config::schema::requirements;
+use crate::config::schema::{needs, requirements};
 
 /// Each app gets a copy of the `env` of `[defaults]`, so a small file could ask for any amount.
 const MAX_ENV_OF_ALL_APPS: usize = 128 * MEGABYTE;
@@ -26,6 +26,7 @@ pub struct AppList {
     env_bytes: usize,
     /// Where each app set its `fallback`.
     fallback_offsets: Vec<Option<usize>>,
+    needs_offsets: Vec<Option<usize>>,
 }
 
 impl AppList {
@@ -101,6 +102,11 @@ impl AppList {
             Arc::make_mut(&mut app.settings).fallback = Fallback::default();
         }
         self.fallback_offsets.push(offset_of("fallback"));
+        // The apps that [defaults] names are there for the others.
+        if offset_of("needs").is_none() && app.settings.needs.contains(&app.name) {
+            Arc::make_mut(&mut app.settings).needs.clear();
+        }
+        self.needs_offsets.push(offset_of("needs"));
 
         intern(&mut self.homes, &mut app.home);
         intern(&mut self.settings, &mut app.settings);
@@ -129,6 +135,15 @@ impl AppList {
         let name = &*self.apps[index].name;
         let error = Diagnostic::new(format!("bad fallback in app \"{name}\": {cause}"));
         let offset = self.fallback_offsets[index];
+        Some((name, offset.into_iter().fold(error, Diagnostic::at)))
+    }
+
+    /// As `bad_fallback`, for `needs`.
+    pub fn bad_needs(&self) -> Option<(&str, Diagnostic)> {
+        let (index, error) = needs::check(&self.apps).err()?;
+        let name = &*self.apps[index].name;
+        let error = error.context(format!("bad needs in app \"{name}\""));
+        let offset = self.needs_offsets[index];
         Some((name, offset.into_iter().fold(error, Diagnostic::at)))
     }
 

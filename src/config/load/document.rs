@@ -29,7 +29,8 @@ pub fn load(path: &Path) -> Result<Config, Error> {
     let mut loader = Loader::default();
     let main = loader.files.main(path)?;
     loader.read(&main, AppBuilder::default())?;
-    if let Some((name, error)) = loader.app_list.bad_fallback() {
+    let apps = &loader.app_list;
+    if let Some((name, error)) = apps.bad_fallback().or_else(|| apps.bad_needs()) {
         let (source, offset) = &loader.origins[name];
         return Err(source.error(error.at(*offset)));
     }

@@ -42,6 +42,8 @@ pub struct Settings {
     pub socket_owner: SocketOwner,
     pub ready: Option<Ready>,
     pub keep_awake: bool,
+    /// Other apps, which exist and make no loop.
+    pub needs: Vec<AppName>,
     pub idle_timeout: Option<Duration>,
     pub quiet_timeout: Option<Duration>,
     pub busy: Option<CommandLine>,
@@ -89,6 +91,7 @@ impl Default for Settings {
             socket_owner: SocketOwner::default(),
             ready: None,
             keep_awake: false,
+            needs: Vec::new(),
             idle_timeout: None,
             quiet_timeout: None,
             busy: None,

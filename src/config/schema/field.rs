@@ -9,6 +9,7 @@ pub enum ValueType {
     Addresses,
     Address,
     Networks,
+    Names,
     Path,
     /// With a description.
     Text(&'static str),
@@ -44,6 +45,7 @@ impl ValueType {
             }
             ValueType::Address => r#"8080, "10.0.0.2:80" or "unix:app.sock""#,
             ValueType::Networks => r#"a list of addresses and ranges, such as ["127.0.0.1", "10.0.0.0/8"]"#,
+            ValueType::Names => r#"a list of apps, such as ["db", "cache"]"#,
             ValueType::Path => "a path",
             ValueType::Text(what) => what,
             ValueType::Variables => r#"a table such as { NODE_ENV = "production" }"#,

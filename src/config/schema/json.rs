@@ -78,7 +78,7 @@ fn of_kind(kind: ValueType) -> Value {
             "additionalProperties": address,
         }),
         ValueType::Address | ValueType::Text(_) | ValueType::Mode | ValueType::Signal => address,
-        ValueType::Networks => {
+        ValueType::Names | ValueType::Networks => {
             json!({ "type": ["string", "array"], "items": { "type": "string" } })
         }
         ValueType::Path => json!({ "type": "string" }),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use self::KeyDefault::{Described, Literal, Required};
 use super::field::{ValueType, infos, read_table};
+use super::needs;
 use super::requirements::{self, Requirement};
 use super::tables;
 use crate::config::error::Diagnostic;
@@ -155,6 +156,9 @@ pub static KEYS: &[AppKey] = &[
     key! { "keepAwake", keep_awake, ValueType::Boolean, Literal("false"), Some(requirements::SERVER),
     "Start the app with zso, never stop it for idleness, and start it again after an exit.",
     value::boolean, |on| Some(on.to_string()) },
+    key! { "needs", needs, ValueType::Names, Described("none"), None,
+    "Apps that wake with this one, stay awake while it is, and stop after it.",
+    needs::parse, |names| list(names.iter().map(ToString::to_string)) },
     timeout! { "idleTimeout", idle_timeout, "off", Some(requirements::SERVER),
     "Stop the app once it has had no connection for this long." },
     timeout! { "quietTimeout", quiet_timeout, "off", Some(requirements::TCP_SERVER),

@@ -3,6 +3,7 @@
 pub mod field;
 pub mod json;
 pub mod keys;
+pub mod needs;
 pub mod requirements;
 pub mod sections;
 mod tables;

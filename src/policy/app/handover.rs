@@ -10,7 +10,7 @@ use super::{Lifecycle, overlaps};
 use crate::config::Settings;
 use crate::policy::instance::InstancePolicy;
 use crate::policy::stop_request::{StopMode, StopRequest};
-use crate::policy::{Action, PolicyContext, Steering, warm_up};
+use crate::policy::{Action, PolicyContext, ShutdownMode, Steering, warm_up};
 use crate::protocol::{Lane, Observation, Queue, Share};
 
 const RAMP_STEPS: u32 = 200;
@@ -140,7 +140,7 @@ impl Lifecycle {
         }
     }
 
-    /// Turns new clients away, once those who send them have been told. The seal would keep zso
+    /// Turns new clients away, once those who send them have been told or have ended. The seal would keep zso
     /// from probing an instance whose clients are held back, so it waits for that too.
     pub(super) fn seal(&mut self, observation: &Observation, cx: &mut PolicyContext<'_>) {
         let is_unattended = |lane| self.instances[lane].is_none() && observation.waiting(lane) > 0;
@@ -151,9 +151,13 @@ impl Lifecycle {
             && will_serve
             && !self.all().any(can_fetch)
             && Lane::BOTH.into_iter().any(is_unattended);
+        // Sockets that have a next owner turn nobody away.
+        let is_needed = (self.shutting_down.filter(|&it| it > ShutdownMode::Gentle))
+            .is_some_and(|it| self.stops_later(StopRequest::shutting_down(it)));
         if self.shutting_down.is_some()
             && !self.sealed
             && !will_probe
+            && !is_needed
             && !self
                 .all()
                 .any(|instance| instance.owes_announcement(cx.settings))
@@ -176,9 +180,14 @@ impl Lifecycle {
         let alone = self.is_alone();
         let held_back =
             cx.settings.delays_clients_until_ready() && alone && observation.waiting(!lane) > 0;
+        let stop_request = self.instances[lane].as_ref().and_then(|it| it.stop_request);
+        let stops_later = alone && stop_request.is_some_and(|it| self.stops_later(it));
         let Some(instance) = &mut self.instances[lane] else {
             return;
         };
+        if stops_later && !instance.is_abandoned() {
+            return;
+        }
         let owed = held_back || !instance.is_ready() && observation.waiting(lane) > 0;
         if !(owed
             && instance

@@ -6,6 +6,7 @@
 
 mod advance_instances;
 mod handover;
+mod holds;
 mod provision;
 
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use super::breaker::Breaker;
 use super::fleet::{AppSummary, FleetCommand, StartRequest};
 use super::instance::InstancePolicy;
+use super::needs::{Hold, Need};
 use super::stall::AbandonedQueues;
 use super::stop_request::{StopMode, StopRequest};
 use super::{
@@ -44,6 +46,8 @@ struct AwakeState {
     start_request: Option<StartRequest>,
     /// `keepAwake` starts no instance before this time.
     rest_until: Option<Instant>,
+    /// The end of `zso wake --for`.
+    kept_until: Option<Instant>,
     abandoned_queues: AbandonedQueues,
 }
 
@@ -55,6 +59,8 @@ struct Lifecycle {
     sealed: bool,
     /// An instance is wanted although no client may be waiting.
     wake_requested: bool,
+    /// What the apps that need it are doing.
+    need: Need,
     /// The `stopped` hooks that are running.
     cleaning: u8,
     room: Option<Admission>,
@@ -95,6 +101,9 @@ impl AppPolicy {
     pub fn inherit(&mut self, old: &AppPolicy) {
         (self.lifecycle.desired, self.lifecycle.last_stop) =
             (old.lifecycle.desired, old.lifecycle.last_stop);
+        if let Some(until) = old.kept_until() {
+            self.lifecycle.keep_until(until);
+        }
     }
 
     pub fn handle(&mut self, event: Event, now: Instant, settings: &Settings) -> Vec<Action> {
@@ -107,6 +116,7 @@ impl AppPolicy {
             actions: Vec::new(),
         };
         let look = lifecycle.apply(event, &mut cx);
+        lifecycle.adjust_holds(&mut cx);
         lifecycle.adjust_gates(&mut cx);
         if lifecycle.is_moving() {
             return cx.actions;
@@ -146,6 +156,7 @@ impl AppPolicy {
             lifecycle.ramp_at(self.steering, now, settings),
             lifecycle.keep_awake_at(settings),
             lifecycle.trial_end(settings),
+            lifecycle.kept_until(),
         ];
         earliest([
             instances,
@@ -172,13 +183,17 @@ impl AppPolicy {
         let starting = lifecycle
             .all()
             .find(|instance| instance.state() == AppState::Starting);
+        let awake = lifecycle.all().next().is_some() || lifecycle.cleaning > 0;
+        let is_kept = settings.keep_awake || lifecycle.hold() != Hold::None;
         AppSummary {
-            awake: lifecycle.all().next().is_some() || lifecycle.cleaning > 0,
+            awake,
+            is_kept: awake && is_kept,
+            is_needed: lifecycle.start_request().is_some() && lifecycle.need != Need::default(),
             staying: staying().any(|instance| !instance.is_asked_to_yield()),
             ends_turn: lifecycle.all().any(InstancePolicy::ends_turn),
             starting_since: starting.map(|instance| instance.began),
             last_active: settled
-                .filter(|instance| !settings.keep_awake && !instance.is_busy())
+                .filter(|instance| !is_kept && !instance.is_busy())
                 .map(InstancePolicy::last_active),
             memory: lifecycle.all().map(|instance| instance.memory).sum(),
             lease_state: staying().filter_map(InstancePolicy::lease_state).max(),
@@ -332,6 +347,7 @@ impl Lifecycle {
             Event::Cleaned => self.cleaning = self.cleaning.saturating_sub(1),
             Event::Served(outcome) => return self.count(outcome, cx),
             Event::Fleet(command) => self.submit(command, cx),
+            Event::Needed(change) => self.on_need(change, cx),
             Event::Observed(observation) => {
                 let had_instance = self.all().next().is_some();
                 if let Some(awake_state) = &mut self.awake_state {
@@ -358,10 +374,16 @@ impl Lifecycle {
             Command::Start => self.desired = DesiredState::Serve,
             Command::Stop { now } => {
                 (self.desired, self.wake_requested) = (DesiredState::Refuse, false);
+                self.stop_keeping();
                 self.request_stop(stop_request(now, StopMode::Firm), cx);
             }
             Command::Sleep { now } => self.sleep(stop_request(now, StopMode::Firm).gently(), cx),
             Command::Wake | Command::Restart { .. } if !self.is_serving() => {}
+            Command::WakeFor(_) if !self.is_serving() => {}
+            Command::WakeFor(time) => {
+                self.keep_until(cx.now + time);
+                self.on_command(Command::Wake, cx);
+            }
             Command::Wake => {
                 self.wake_requested = true;
                 self.breaker.end_cooldown(cx.now);
@@ -390,6 +412,7 @@ impl Lifecycle {
         if self.is_serving() {
             (self.desired, self.wake_requested) = (DesiredState::Sleep, false);
         }
+        self.stop_keeping();
         self.request_stop(stop_request, cx);
     }
 

@@ -10,7 +10,7 @@ use crate::policy::stop_request::StopRequest;
 use crate::policy::{Action, ObserveDepth, PolicyContext, ShutdownMode};
 use crate::protocol::{BreakerState, Lane, Observation, Share, StopReason};
 
-/// The least time between two starts that only `keepAwake` asks for.
+/// The least time between two starts that no client asks for.
 const REST: Duration = Duration::from_secs(1);
 
 impl Lifecycle {
@@ -24,6 +24,9 @@ impl Lifecycle {
         let (now, front, room) = (cx.now, cx.front(), self.room.take());
         if self.all().any(|instance| instance.stop_request.is_none()) {
             self.wake_requested = false;
+        }
+        if !self.must_run(cx.settings) {
+            (self.awake_state.iter_mut()).for_each(|it| it.rest_until = None);
         }
         let unattended =
             |lane: &Lane| self.instances[*lane].is_none() && observation.waiting(*lane) > 0;
@@ -128,7 +131,7 @@ impl Lifecycle {
         }
         (self.desired, self.wake_requested) = (DesiredState::Serve, false);
         self.awake_state.get_or_insert_default().rest_until =
-            cx.settings.keep_awake.then(|| now + REST);
+            self.must_run(cx.settings).then(|| now + REST);
         self.set_start_request(None);
     }
 
@@ -148,6 +151,7 @@ impl Lifecycle {
         self.awake_state.take_if(|awake_state| {
             awake_state.start_request.is_none()
                 && awake_state.rest_until.is_none()
+                && awake_state.kept_until.is_none()
                 && awake_state.abandoned_queues.is_empty()
         });
     }
@@ -178,7 +182,7 @@ impl Lifecycle {
     }
 
     fn is_kept_awake(&self, settings: &Settings) -> bool {
-        settings.keep_awake
+        self.must_run(settings)
             && self.desired == DesiredState::Serve
             && self.shutting_down.is_none()
             && self.all().next().is_none()

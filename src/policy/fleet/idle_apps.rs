@@ -1,6 +1,7 @@
 //! Chooses the app that gives way: the least important, and of those the longest idle.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::config::Priority;
@@ -28,6 +29,10 @@ impl<Id: Copy + Ord> IdleApps<Id> {
         let mut apps: Vec<_> = apps.collect();
         apps.sort_by_key(|&key| Reverse(key));
         IdleApps(apps)
+    }
+
+    pub fn spare(&mut self, apps: &BTreeSet<Id>) {
+        self.0.retain(|(.., app)| !apps.contains(app));
     }
 
     /// For room that has been needed `since`.

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 pub use self::decision::{BlockedBy, FleetCommand, FleetDecision, Limit};
 use self::preservation::Preservation;
-use super::earliest;
 use super::lease::LeaseState;
+use super::{Needs, earliest};
 use crate::config::{Handoff, Limits, SelfPreservation, Settings};
 
 /// The time between two readings of the machine.
@@ -25,6 +25,10 @@ const READING_PERIOD: Duration = Duration::from_secs(1);
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct AppSummary {
     pub awake: bool,
+    /// It is not stopped for being idle.
+    pub(super) is_kept: bool,
+    /// It wants to start for an app that needs it, and that app's room includes it.
+    pub(super) is_needed: bool,
     /// It has an instance that is not on its way out.
     pub(super) staying: bool,
     /// It is giving up its turn under `exclusive`, and could still keep it.
@@ -64,6 +68,7 @@ struct Member<Id> {
 pub struct Fleet<Id> {
     pub limits: Limits,
     pub self_preservation: SelfPreservation,
+    pub needs: Needs<Id>,
     members: BTreeMap<Id, Member<Id>>,
     /// Something has changed that may call for a decision.
     changed: bool,
@@ -85,6 +90,7 @@ impl<Id: Copy + Ord> Fleet<Id> {
         Fleet {
             limits,
             self_preservation,
+            needs: Needs::default(),
             members: BTreeMap::new(),
             changed: false,
             review_at: None,

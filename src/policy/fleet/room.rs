@@ -1,8 +1,11 @@
 //! Shares the machine out under `[limits]` and `exclusive`. Only idle apps are stopped for a
 //! limit, the least important and longest idle first.
+//!
+//! An app gets room together with those that it needs, so that none of them waits for the others'
+//! room. A group that is larger than `maxRunning` runs alone.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,6 +26,7 @@ const MARGIN: f64 = 0.1;
 impl<Id> Member<Id> {
     fn has_room(&self) -> bool {
         self.summary.awake
+            || self.summary.is_needed
             || self
                 .summary
                 .start_request
@@ -102,9 +106,14 @@ impl<Id: Copy + Ord> Fleet<Id> {
         let mut freeing = count(&Member::is_leaving);
         let mut idle = self.idle_apps(now);
 
+        if let Some(&(first, ..)) = wants.first().filter(|it| it.1.urgent) {
+            idle.spare(&self.needs.needed_by(first));
+        }
+
+        let allowed = max_running.max(self.needs.largest_group());
         let excess = self
             .shortage
-            .or((running.saturating_sub(freeing) > max_running).then_some(Limit::MaxRunning));
+            .or((running.saturating_sub(freeing) > allowed).then_some(Limit::MaxRunning));
         self.excess_since = excess.map(|_| excess_since);
         let awaits_effect = self.awaits_effect(now);
         if let Some(limit) = excess.filter(|_| freeing == 0 && !awaits_effect)
@@ -120,9 +129,24 @@ impl<Id: Copy + Ord> Fleet<Id> {
         }
 
         let mut waiting = false;
+        // The apps that have been given room just now.
+        let mut admitted = BTreeSet::new();
         for (app, start_request, priority) in wants {
             let member = &self.members[&app];
-            let (has_room, settings) = (member.has_room(), member.settings.clone());
+            let (is_needed, settings) = (member.summary.is_needed, member.settings.clone());
+            let mut group = self.needs.needed_by(app);
+            idle.spare(&group);
+            group.insert(app);
+            let lacks_room = |it: &Id| {
+                !admitted.contains(it) && !self.members.get(it).is_some_and(Member::has_room)
+            };
+            let has_room = !lacks_room(&app);
+            let missing = Vec::from_iter(group.iter().copied().filter(lacks_room));
+            let over = (running + missing.len()).saturating_sub(max_running.max(group.len()));
+            // No memory can be freed for it, but by stopping what it needs.
+            let is_own_shortage = running > 0
+                && running + missing.len() == group.len()
+                && self.shortage != Some(Limit::MaxLoad);
             let holder = settings
                 .exclusive
                 .as_ref()
@@ -146,45 +170,47 @@ impl<Id: Copy + Ord> Fleet<Id> {
                     );
                 }
                 (BlockedBy::Holder(holder), passing)
-            } else if let Some(limit) = self.shortage.filter(|_| !has_room) {
+            } else if let Some(limit) = self.shortage.filter(|_| !has_room && !is_own_shortage) {
                 let is_shedding = freeing > 0
                     || awaits_effect
                     || idle.choose(start_request.since, now) != IdleCandidate::Nobody;
                 (BlockedBy::Limit(limit), is_shedding)
-            } else if !has_room && running >= max_running {
-                let choice = (start_request.urgent && freeing == 0)
-                    .then(|| idle.take(start_request.since, now));
-                if let Some(IdleCandidate::App(victim)) = choice {
-                    self.ask(
-                        victim,
-                        now,
-                        FleetDecision::Yield {
-                            app: victim,
-                            limit: Limit::MaxRunning,
-                            to: Some(app),
-                        },
-                        decisions,
-                    );
+            } else if !has_room && over > 0 {
+                let (short, mut choice) = (over.min(missing.len()), IdleCandidate::Nobody);
+                while start_request.urgent && freeing < short {
+                    choice = idle.take(start_request.since, now);
+                    let IdleCandidate::App(victim) = choice else {
+                        break;
+                    };
+                    let decision = FleetDecision::Yield {
+                        app: victim,
+                        limit: Limit::MaxRunning,
+                        to: Some(app),
+                    };
+                    self.ask(victim, now, decision, decisions);
                     freeing += 1;
                 }
-                let found = freeing > 0;
-                freeing -= usize::from(found);
-                (
-                    BlockedBy::Limit(Limit::MaxRunning),
-                    found || choice == Some(IdleCandidate::Soon),
-                )
-            } else if takes_slot(&settings) && starting >= max_starting {
-                // Its room is kept for it meanwhile.
-                running += usize::from(!has_room);
-                (BlockedBy::MaxStarting, true)
-            } else {
-                running += usize::from(!has_room);
-                starting += usize::from(takes_slot(&settings));
-                if Some(app) == preferred {
-                    self.favoured_at = Some(now);
+                let passing = freeing > 0 || choice == IdleCandidate::Soon;
+                freeing = freeing.saturating_sub(short);
+                if passing && start_request.urgent {
+                    // Or single apps would take each place that comes free for the group.
+                    running += missing.len() - short;
                 }
-                decisions.push(FleetDecision::Start(app));
-                continue;
+                (BlockedBy::Limit(Limit::MaxRunning), passing)
+            } else {
+                running += missing.len();
+                admitted.extend(missing);
+                if takes_slot(&settings) && starting >= max_starting && !is_needed {
+                    // Its room is kept for it meanwhile.
+                    (BlockedBy::MaxStarting, true)
+                } else {
+                    starting += usize::from(takes_slot(&settings));
+                    if Some(app) == preferred {
+                        self.favoured_at = Some(now);
+                    }
+                    decisions.push(FleetDecision::Start(app));
+                    continue;
+                }
             };
 
             let is_limit = matches!(blocked_by, BlockedBy::Limit(_));
@@ -290,8 +316,7 @@ impl<Id: Copy + Ord> Fleet<Id> {
             .filter(|(_, member)| member.may_be_asked(now));
         IdleApps::new(candidates.filter_map(|(&app, member)| {
             // zso may not have seen yet that it is ready, and has served its one client.
-            let is_starting =
-                member.summary.starting_since.is_some() && !member.settings.keep_awake;
+            let is_starting = member.summary.starting_since.is_some() && !member.summary.is_kept;
             let last_active = member.summary.last_active.or(is_starting.then_some(now))?;
             Some((member.settings.priority, last_active, app))
         }))

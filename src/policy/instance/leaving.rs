@@ -11,6 +11,7 @@ use crate::config::{Hook, Settings};
 use crate::policy::drain::{Drain, Progress};
 use crate::policy::history::Clients;
 use crate::policy::idle::Idle;
+use crate::policy::needs::Hold;
 use crate::policy::stop_request::{StopMode, StopRequest};
 use crate::policy::{Action, Failure, LogEvent, PolicyContext, after};
 use crate::protocol::{Connection, Observation, Share, StopReason};
@@ -79,7 +80,8 @@ impl InstancePolicy {
         else {
             return;
         };
-        if stop_request.mode == StopMode::IfIdle && matches!(self.idle, Idle::Active(_)) {
+        let is_wanted = matches!(self.idle, Idle::Active(_)) || self.hold != Hold::None;
+        if stop_request.mode == StopMode::IfIdle && is_wanted {
             return self.cancel_stop(cx);
         }
         if self.owes_announcement(cx.settings) {
@@ -133,6 +135,9 @@ impl InstancePolicy {
         waiting: u32,
         cx: &PolicyContext<'_>,
     ) -> Progress {
+        if self.mode() == StopMode::IfIdle && self.hold != Hold::None {
+            return Progress::Waiting;
+        }
         let occupied = cx.now < self.occupied_until;
         let accepts = !self.is_aside && self.abandoned_at.is_none_or(|at| cx.now < at);
         let owes = (occupied || accepts).then_some(occupied || waiting > 0);

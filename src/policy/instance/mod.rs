@@ -5,6 +5,7 @@
 //! and `failures` finds its failures.
 
 mod failures;
+mod held;
 mod leaving;
 mod moving;
 mod running;
@@ -17,6 +18,7 @@ use super::drain::Drain;
 use super::history::Handshakes;
 use super::idle::Idle;
 use super::lease::{Lease, LeaseState};
+use super::needs::Hold;
 use super::recycle::{LONGEST_BATCH, Recycle};
 use super::stall::Stall;
 use super::stop_request::{StopMode, StopRequest};
@@ -116,6 +118,9 @@ pub struct InstancePolicy {
     unfrozen_until: Instant,
     poll_queues_at: Instant,
     idle: Idle,
+    hold: Hold,
+    /// It is not found idle before this time.
+    pool_check_at: Instant,
     /// The fleet wants its room, if it is idle.
     asked_to_yield: bool,
     /// The memory that its processes last used.
@@ -319,7 +324,7 @@ impl InstancePolicy {
             Phase::Starting => self.start_deadline(settings),
             Phase::Running => self.lease.map(|lease| lease.deadline()),
             Phase::Frozen => {
-                let idle = after(self.last_active(), idle_timeout(settings));
+                let idle = after(self.last_active(), self.stop_limit(idle_timeout(settings)));
                 return earliest([idle, after(self.began, settings.max_age)]);
             }
             Phase::Stopping {

@@ -159,6 +159,8 @@ impl InstancePolicy {
             return;
         }
 
+        let is_closing_pool = self.is_closing_pool(connections, cx);
+        let idle_for = idle_for.filter(|_| !is_closing_pool);
         let has_idled = |limit: Option<Duration>| {
             alone
                 && limit
@@ -172,13 +174,13 @@ impl InstancePolicy {
             );
         } else if self.recycle.is_due() && may_steer {
             self.recycle_now(cx);
-        } else if has_idled(idle_timeout(settings)) {
+        } else if has_idled(self.stop_limit(idle_timeout(settings))) {
             self.request_stop_if_free(StopRequest::new(StopReason::Idle, StopMode::IfIdle), cx);
         } else if self.asked_to_yield && has_idled(Some(Duration::ZERO)) {
             self.request_stop_if_free(StopRequest::new(StopReason::Pressure, StopMode::IfIdle), cx);
-        } else if has_idled(settings.freeze_after) {
+        } else if has_idled(self.pause_limit(settings.freeze_after)) {
             // A quiet connection could speak, and no signal would tell.
-            if connections.iter().any(Connection::is_open) {
+            if connections.iter().any(|it| self.could_speak(it)) {
                 self.unfrozen_until = cx.now + POLL_QUIET;
             } else if self.busy.is_free(true, self.lane, cx) {
                 (self.phase, self.lease) = (Phase::Frozen, None);
@@ -191,7 +193,7 @@ impl InstancePolicy {
     pub(super) fn observe_frozen(&mut self, cx: &mut PolicyContext<'_>) {
         let settings = cx.settings;
         if settings.freeze_after.is_none()
-            || cx.has_passed(self.last_active(), idle_timeout(settings))
+            || cx.has_passed(self.last_active(), self.stop_limit(idle_timeout(settings)))
             || cx.has_passed(self.began, settings.max_age)
         {
             self.thaw(cx);
@@ -238,14 +240,15 @@ impl InstancePolicy {
         if self.stop_request.is_some() || !alone || self.move_at().is_some() {
             return None;
         }
-        let idle = idle_timeout(settings).map(|limit| self.idle.deadline(limit));
-        let freeze = settings
-            .freeze_after
-            .map(|limit| self.idle.deadline(limit).max(self.unfrozen_until));
+        let idle = self.idle_deadline(idle_timeout(settings), Self::stop_limit);
+        let freeze = self
+            .idle_deadline(settings.freeze_after, Self::pause_limit)
+            .map(|at| at.max(self.unfrozen_until));
         // A drain that looks for a calm moment has its own deadline.
         let is_due = self.recycle.is_due() && self.drain.is_none();
-        let at_once =
-            (self.asked_to_yield || self.is_too_big(settings) || is_due).then_some(self.began);
+        let at_once = (self.is_too_big(settings) || is_due)
+            .then_some(self.began)
+            .or(self.asked_to_yield.then_some(self.pool_check_at));
         let aged = after(self.began, settings.max_age).filter(|_| !self.recycle.is_due());
         earliest([idle, freeze, at_once, aged, self.recycle.deadline()])
     }

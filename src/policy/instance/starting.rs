@@ -59,6 +59,8 @@ impl InstancePolicy {
             unfrozen_until: cx.now,
             poll_queues_at: cx.backoff(cx.now, POLL_STARTING),
             idle: Idle::Active(cx.now),
+            hold: Default::default(),
+            pool_check_at: cx.now,
             asked_to_yield: false,
             memory: 0,
             recycle: Default::default(),

@@ -4,6 +4,7 @@ mod audit;
 mod drains;
 mod features;
 mod moves;
+mod needs;
 mod schedules;
 mod site;
 mod starvation;

@@ -10,6 +10,7 @@ use fastrand::Rng;
 use super::audit::Audit;
 use super::site::{Request, Server, Site};
 use crate::config::{Hook, Limits, SelfPreservation, Settings};
+use crate::policy::needs::{NeedChange, Wakefulness};
 use crate::policy::{
     Action, Event, Fleet, FleetCommand, FleetDecision, LogEvent, Machine, ObserveDepth,
 };
@@ -44,6 +45,7 @@ pub enum Sabotage {
     NoRecycling,
     DeafToRestart,
     RefusalForMove,
+    DeafToNeeds,
 }
 
 /// When an app next needs attention. Most turns are looks that change nothing, and these spare
@@ -145,6 +147,27 @@ impl World {
         self.run(Duration::ZERO);
     }
 
+    /// Each pair is an app and one that it needs.
+    pub fn link(&mut self, needs: &[(usize, usize)]) {
+        let needed = |app| needs.iter().filter(move |it| it.0 == app).map(|it| it.1);
+        let direct = (0..self.sites.len()).map(|app| (app, needed(app).collect::<Box<_>>()));
+        let changes = self.fleet.needs.link(direct.filter(|it| !it.1.is_empty()));
+        self.tell(changes);
+        (0..self.sites.len()).for_each(|app| self.report_demand(app));
+        self.fleet.review();
+    }
+
+    fn report_demand(&mut self, app: usize) {
+        let changes = self.fleet.needs.update(app, self.sites[app].app.demand());
+        self.tell(changes);
+    }
+
+    fn tell(&mut self, changes: Vec<(usize, NeedChange)>) {
+        for (app, change) in changes {
+            self.sites[app].events.push_back(Event::Needed(change));
+        }
+    }
+
     /// The rules as the policy is given them.
     fn settings(&self, app: usize) -> Arc<Settings> {
         let mut settings = self.sites[app].settings.clone();
@@ -168,7 +191,8 @@ impl World {
             | (Some(Sabotage::NoCallingOff), Event::Command(Command::Sleep { now: false })) => {
                 stop.into()
             }
-            (Some(Sabotage::DeafToRestart), Event::Command(Command::Restart { .. })) => Vec::new(),
+            (Some(Sabotage::DeafToRestart), Event::Command(Command::Restart { .. }))
+            | (Some(Sabotage::DeafToNeeds), Event::Needed(_)) => Vec::new(),
             (_, event) => vec![event],
         }
     }
@@ -203,6 +227,8 @@ impl World {
             let next = changes.chain(deadline).fold(end, Instant::min);
             self.audit
                 .judge_waits(&self.sites, &self.fleet, self.now..next);
+            self.audit
+                .judge_needs(&self.sites, &self.fleet, self.now..next);
             self.jump_to(next);
             if let Some(since) = self.traced_since.filter(|_| self.audit.breach.is_some()) {
                 println!(
@@ -277,7 +303,14 @@ impl World {
                 let site = &mut self.sites[app];
                 self.fleet
                     .update(app, site.app.summary(&settings), &settings);
-                site.install_heir();
+                if site.install_heir() {
+                    let need = self.fleet.needs.need_for(app);
+                    site.events.push_back(Event::Needed(NeedChange {
+                        need,
+                        wakes: need.wakefulness == Wakefulness::Awake,
+                        used_at: None,
+                    }));
+                }
                 self.alarms[app].timer = site.app.deadline(now, &settings);
                 return;
             };
@@ -294,6 +327,7 @@ impl World {
                 }
             }
             self.audit.note_drains(app, &self.sites[app], now);
+            self.report_demand(app);
         }
         panic!("the policy spins: {:#?}", self.sites[app].app);
     }
@@ -369,6 +403,8 @@ impl World {
         let reading = self.fleet.wants_reading(self.now).then_some(self.machine);
         for decision in self.fleet.decide(self.now, reading) {
             self.decisions.push(decision);
+            self.audit
+                .judge_decision(&self.sites, &self.fleet, decision);
             let (app, command) = match decision {
                 FleetDecision::Start(app) => (app, FleetCommand::Start),
                 FleetDecision::Refuse(app, _) => (app, FleetCommand::Refuse),

@@ -72,6 +72,16 @@ impl Connections {
         Some(relay.connection(entry.number as u64, now))
     }
 
+    /// For each client that is proxied to the app, the inode of its socket and its connection's id.
+    pub fn relays_of(&self, app: AppId) -> impl Iterator<Item = (u64, u64)> {
+        (self.open.iter()).filter_map(move |(_, entry)| match &entry.service {
+            Service::Relay(relay) if entry.instance?.app == app => {
+                Some((inode(relay.client.as_fd()), entry.number as u64))
+            }
+            Service::Unserved(_) | Service::Refusal(_) | Service::Relay(_) => None,
+        })
+    }
+
     fn insert(&mut self, service: Service, instance: Option<InstanceId>) -> usize {
         let (Service::Unserved(client)
         | Service::Refusal(Refusal { client, .. })

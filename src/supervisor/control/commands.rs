@@ -8,7 +8,7 @@ use log::Level;
 use super::backlog::Backlog;
 use super::progress::{self, ProgressLog};
 use super::socket::ControlSocket;
-use crate::config::{AppName, human, nearest};
+use crate::config::{AppName, Handoff, human, nearest};
 use crate::policy::Event;
 use crate::protocol::{AppState, Command, Reply};
 use crate::supervisor::app::{Listing, ManagedApp};
@@ -189,7 +189,7 @@ impl Commands {
                 self.cancel_starts(id, "was put to sleep before it was ready", cx)
             }
             Command::Restart { .. } => cx.stats.clear_error(id),
-            Command::Wake => {}
+            Command::Wake | Command::WakeFor(_) => {}
         }
         self.told.push(id);
         cx.events.post(id, Event::Command(command));
@@ -427,6 +427,12 @@ fn goal(command: Command, app: &ManagedApp, next_serial: u64) -> Result<Goal, St
     let newest = app.newest_instance().map(|it| it.id().serial);
     let in_service = app.policy.is_in_service();
     Ok(match (command, app.state()) {
+        (Command::WakeFor(_), _) if app.bound.settings().handoff == Handoff::Connection => {
+            return Err(
+                "runs only while it has a connection, so it cannot be kept awake".to_owned(),
+            );
+        }
+        (Command::WakeFor(_), _) => return goal(Command::Wake, app, next_serial),
         (Command::Wake | Command::Restart { .. }, _) if app.listing != Listing::Current => {
             return Err("is being replaced by a reload; try again when that is done".to_owned());
         }

@@ -165,6 +165,7 @@ impl Reloader {
             cx.events.announce(Milestone::Replaced(id));
             cx.events.post(id, Event::Shutdown(shutdown_mode));
         }
+        engine.link_needs();
         Ok(())
     }
 
@@ -180,6 +181,7 @@ impl Reloader {
         if !gone.is_empty() {
             self.leaving.retain(|id| !gone.contains(id));
             self.hand_over(apps.remove(&gone), apps, cx);
+            engine.link_needs();
         } else if let Some(summary) = self.summary.take_if(|_| self.pending.is_empty()) {
             cx.events.announce(Milestone::ReloadDone(summary));
         } else if !self.is_reading && self.leaving.is_empty() && take(&mut self.is_requested) {

@@ -1,5 +1,6 @@
 //! Holds what the policy does to its promises. It judges by the model, in which it changes nothing.
 
+mod needs;
 mod record;
 mod signal;
 mod wait;
@@ -7,6 +8,7 @@ mod wait;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use self::needs::NeedRecord;
 use self::record::FailureRecord;
 use self::wait::Waits;
 use super::site::{Incident, Site};
@@ -21,6 +23,7 @@ const SLOW_HANDSHAKE: Duration = Duration::from_millis(500);
 pub struct Audit {
     records: Vec<PerLane<FailureRecord>>,
     waits: Vec<Waits>,
+    needs: Vec<NeedRecord>,
     /// The fleet's last answer to each app was no.
     is_denied: Vec<bool>,
     /// The first promise that has been broken.
@@ -32,6 +35,7 @@ impl Audit {
         Audit {
             records: (0..apps).map(|_| PerLane::default()).collect(),
             waits: (0..apps).map(|_| Waits::default()).collect(),
+            needs: vec![NeedRecord::default(); apps],
             is_denied: vec![false; apps],
             breach: None,
         }
@@ -48,6 +52,7 @@ impl Audit {
         if let Event::Fleet(command @ (FleetCommand::Start | FleetCommand::Refuse)) = *event {
             self.is_denied[app] = command == FleetCommand::Refuse;
         }
+        self.needs[app].on_event(event);
         let records = &mut self.records[app];
         let mut changes_lane = false;
         for lane in Lane::BOTH {
@@ -68,6 +73,7 @@ impl Audit {
             Action::Start(lane) | Action::StartAside(lane) => {
                 let is_aside = action == Action::StartAside(lane);
                 self.records[app][lane] = self.records[app][lane].next(is_aside, now);
+                self.needs[app].on_start(site, now);
 
                 let may_overlap = settings.overlap || settings.handoff == Handoff::Connection;
                 let is_second = site.processes[lane].is_some()
@@ -190,6 +196,7 @@ impl Audit {
         let is_asleep = |site: &Site| {
             !site.is_awake()
                 && !site.settings.keep_awake
+                && site.app.kept_until().is_none()
                 && site.app.summary(&site.settings) == Default::default()
         };
         if sites.iter().all(is_asleep) {

@@ -76,7 +76,9 @@ impl FailureRecord {
                 self.is_hasty |= now;
             }
             // It makes a restart of an idle stop.
-            Event::Command(Command::Wake) => is_due = self.draining_since.is_some(),
+            Event::Command(Command::Wake | Command::WakeFor(_)) => {
+                is_due = self.draining_since.is_some()
+            }
             Event::Shutdown(shutdown_mode) => self.retire(shutdown_mode, now),
             Event::WindDown(shutdown_mode) => {
                 is_due = true;

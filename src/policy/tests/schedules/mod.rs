@@ -14,7 +14,9 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use self::ending::{catches_up, is_replaced, recovers, rests};
-use self::random::{any_limits, any_request, any_rules, any_server, good_server, pick, span, tune};
+use self::random::{
+    any_limits, any_needs, any_request, any_rules, any_server, good_server, pick, span, tune,
+};
 use super::site::Site;
 use super::world::{Sabotage, World};
 use super::{ms, request, secs};
@@ -51,10 +53,9 @@ fn step(world: &mut World, dice: &mut Rng) {
             let now = dice.u32(..8) == 0;
             let (restart, sleep) = (Command::Restart { now }, Command::Sleep { now });
             let (start, stop) = (Command::Start, Command::Stop { now });
-            let command = pick(
-                dice,
-                &[restart, restart, Command::Wake, sleep, start, start, stop],
-            );
+            let wake = [Command::Wake, Command::WakeFor(span(dice))];
+            let wake = pick(dice, &wake);
+            let command = pick(dice, &[restart, restart, wake, sleep, start, start, stop]);
             site.events.push_back(Event::Command(command));
         }
         24 => site.exit(lane, dice.bool()),
@@ -73,7 +74,7 @@ fn step(world: &mut World, dice: &mut Rng) {
                 Event::Command(Command::Restart { now: false })
             });
             world.fleet.limits = any_limits(dice);
-            world.fleet.review();
+            world.link(&any_needs(&world.sites, dice));
             describe(world, app);
         }
         28 => world.machine.load = dice.f64() * 8.0,
@@ -106,6 +107,7 @@ fn breach(seed: u64, sabotage: Option<Sabotage>) -> Result<(), String> {
     (world.dice, world.races, world.sabotage) = (dice.fork(), pick(dice, &[0, 0, 3]), sabotage);
     world.traced_since = (setting("ZSO_SCHEDULES", SCHEDULES) == 1).then_some(world.now);
     (0..world.sites.len()).for_each(|app| describe(&world, app));
+    world.link(&any_needs(&world.sites, dice));
     (0..STEPS).for_each(|_| step(&mut world, dice));
     world.races = 0;
 
@@ -210,6 +212,7 @@ fn each_broken_rule_is_caught() {
         (Sabotage::NoCallingOff, "was stalled"),
         (Sabotage::NoRecycling, "not replaced"),
         (Sabotage::DeafToRestart, "not replaced"),
+        (Sabotage::DeafToNeeds, "slept while needed"),
     ] {
         let is_caught =
             |seed| breach(seed, Some(sabotage)).is_err_and(|breach| breach.contains(breach_of));

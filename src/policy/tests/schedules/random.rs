@@ -9,7 +9,7 @@ use crate::config::{
     BreakerSettings, Check, CommandLine, DrainQuiet, Handoff, Health, Hook, Limits, Priority,
     Ready, Settings,
 };
-use crate::policy::tests::site::{FOREVER, Reply, Request, Server};
+use crate::policy::tests::site::{FOREVER, Reply, Request, Server, Site};
 use crate::policy::tests::{ms, secs};
 
 pub fn pick<T: Clone>(dice: &mut Rng, choices: &[T]) -> T {
@@ -165,6 +165,21 @@ pub fn any_request(dice: &mut Rng) -> Request {
         },
         _ => plain,
     }
+}
+
+/// Pairs of an app and one that it needs, as a file could have them.
+pub fn any_needs(sites: &[Site], dice: &mut Rng) -> Vec<(usize, usize)> {
+    let mut apps = Vec::from_iter(0..sites.len());
+    dice.shuffle(&mut apps);
+    // Two that take turns cannot be in one group.
+    let mut has_exclusive = false;
+    apps.retain(|&app| {
+        sites[app].settings.exclusive.is_none() || !std::mem::replace(&mut has_exclusive, true)
+    });
+    let pairs = (0..apps.len()).flat_map(|last| (0..last).map(move |first| (first, last)));
+    (pairs.filter(|_| dice.u32(..3) == 0))
+        .map(|(first, last)| (apps[first], apps[last]))
+        .collect()
 }
 
 pub fn any_limits(dice: &mut Rng) -> Limits {

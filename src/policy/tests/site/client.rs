@@ -28,6 +28,8 @@ pub struct Request {
     pub keep_alive: Duration,
     /// How long the server is busy with a job of its own after it has accepted.
     pub job: Duration,
+    /// It comes from an app that needs this one.
+    pub is_pooled: bool,
 }
 
 /// When the server speaks during a request.

@@ -171,14 +171,16 @@ impl Site {
         self.events.push_back(Event::Shutdown(shutdown_mode));
     }
 
-    /// Gives the sockets to their next owner, if that is due.
-    pub fn install_heir(&mut self) {
-        if self.has_heir && self.app.has_shut_down() {
+    /// Gives the sockets to their next owner, if that is due. Returns whether it was.
+    pub fn install_heir(&mut self) -> bool {
+        let is_due = self.has_heir && self.app.has_shut_down();
+        if is_due {
             let old = std::mem::replace(&mut self.app, AppPolicy::new(self.front));
             self.app.inherit(&old);
             (self.has_heir, self.was_told_to_seal) = (false, false);
             self.events.push_back(Event::Tick);
         }
+        is_due
     }
 
     /// Every client that has been accepted closes its connection.

@@ -62,5 +62,8 @@ impl Site {
 }
 
 fn opaque(held: &Held) -> Connection {
-    Connection::unanswered(held.client as u64)
+    Connection {
+        is_pooled: held.request.is_pooled,
+        ..Connection::unanswered(held.client as u64)
+    }
 }

@@ -48,7 +48,7 @@ pub struct Process {
     pub held: Vec<Held>,
     pub(super) is_aside: bool,
     pub suspended: bool,
-    pub(super) frozen: bool,
+    pub frozen: bool,
     /// When it acts on the signal.
     pub(super) dies: Option<Instant>,
     pub(super) gate: AcceptLimit,
