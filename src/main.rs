@@ -7,6 +7,7 @@ mod listen;
 mod policy;
 mod process;
 mod protocol;
+mod routes;
 mod serve;
 mod state;
 mod supervisor;

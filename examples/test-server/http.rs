@@ -47,7 +47,20 @@ pub fn converse(server: &Server, source: &str, mut client: &Socket, mut entry: E
         let target = request.split(' ').nth(1).unwrap_or_default();
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         entry.write_request(path, client);
-        if !lines.any(|header| header.is_empty()) || server.lingering.load(Ordering::SeqCst) {
+        let mut host = None;
+        let note_host = |line: &String| {
+            host = line
+                .strip_prefix("Host: ")
+                .map(String::from)
+                .or(host.take())
+        };
+        if !lines.inspect(note_host).any(|header| header.is_empty())
+            || server.lingering.load(Ordering::SeqCst)
+        {
+            break;
+        }
+        if server.options.only_host.is_some() && server.options.only_host != host {
+            let _ = client.write_all(b"HTTP/1.1 400 Bad Host\r\nContent-Length: 0\r\n\r\n");
             break;
         }
         if server.loading.load(Ordering::SeqCst) {

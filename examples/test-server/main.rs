@@ -107,6 +107,9 @@ struct Options {
     /// Answer 500 until the gate opens; then print `now serving` and send READY=1
     #[arg(long)]
     loading: bool,
+    /// Answer 400 to a request for any other host
+    #[arg(long)]
+    only_host: Option<String>,
     /// Send WATCHDOG=1 while healthy
     #[arg(long)]
     heartbeat: bool,

@@ -62,6 +62,17 @@ pub fn connect_or_fail(file: Option<&Path>, apps: &[String]) -> Result<RunningSu
 }
 
 impl RunningSupervisor {
+    /// Waits until the web server has been told of its routes, and warns if that has failed.
+    pub fn wait_for_routes(&self) -> Result {
+        let mut routes = self.snapshot.routes.clone();
+        while routes.as_ref().is_some_and(|routes| routes.updating) {
+            thread::sleep(RETRY_INTERVAL * 2);
+            routes = connect(&self.folder, &[], false)?.and_then(|it| it.snapshot.routes);
+        }
+        (routes.and_then(|routes| routes.error).into_iter()).for_each(output::warning);
+        Ok(())
+    }
+
     /// The replies may take as long as a drain does. `None` if the supervisor has just gone.
     pub fn send(&self, request: &Request) -> Result<Option<Replies<'_>>> {
         Replies::to(request, &self.folder, self.holder, None)

@@ -15,7 +15,9 @@ pub fn execute(file: Option<&Path>) -> Result {
     match replies.next()? {
         Some(Reply::Reloaded(summary)) => {
             let path = text::plain(&running.folder.source().to_string());
-            output::result(&format!("reloaded {path}: {summary}\n"))
+            output::result(&format!("reloaded {path}: {summary}\n"))?;
+            // What follows may be that the web server has not got its routes.
+            replies.next().map(drop)
         }
         Some(Reply::BadFile(error)) => Err(Error::Usage(error)),
         Some(_) | None => Err(anyhow!("zso ({}) exited before it was done", running.holder).into()),

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::client::{self, RunningSupervisor};
 use super::launch::{LaunchTarget, launch};
-use super::{Result, app_command, output, status, target};
+use super::{Result, app_command, check, output, status, target};
 use crate::config::{self, Config, Flags};
 use crate::protocol::Command;
 use crate::state::{RunMode, StateFolder, text};
@@ -121,6 +121,8 @@ fn started(folder: &StateFolder, config: &Config) -> Result {
     let headline = format!("started zso ({}) for {}", running.holder, folder.source());
     let listening = status::listening(&running.snapshot.apps);
     output::result(&format!("{}\n{listening}", text::plain(&headline)))?;
+    running.wait_for_routes()?;
+    check::warn_of_unrouted_hosts(config);
     // No reason to fail: a command can be put in place before its first client comes.
     let problems = config::verify(config);
     match &problems[..] {

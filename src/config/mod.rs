@@ -22,8 +22,8 @@ pub use file::{MEGABYTE, read_file, read_text};
 pub use load::{Flags, check_text, from_flags, load};
 pub use model::{
     Address, AdminSettings, AppConfig, AppName, BreakerSettings, Check, CommandLine, Config,
-    DrainQuiet, ExecContext, Fallback, Handoff, Health, Hook, Limits, Priority, Ready,
-    SelfPreservation, Settings, UserAccount, program_paths,
+    DrainQuiet, ExecContext, Fallback, Handoff, Health, Hook, HostName, Limits, Priority, Ready,
+    RouteFormat, RouteSettings, SelfPreservation, Settings, UserAccount, program_paths, reachable,
 };
 pub use parse::env_file::read_env_file;
 pub use parse::listen::localhost;
@@ -31,4 +31,4 @@ pub use parse::name::name_from_path;
 pub use parse::units::human;
 pub use schema::json::json_schema;
 pub use spelling::{nearest, suggest};
-pub use verify::{verify, verify_allow_from};
+pub use verify::{verify, verify_allow_from, verify_routes};

@@ -42,7 +42,29 @@ pub fn verify(config: &Config) -> Vec<String> {
                 .map(|problem| format!("app \"{}\": {problem}", app.name)),
         );
     }
+    messages.extend(verify_routes(config).err());
     messages
+}
+
+/// The file of routes is replaced by a rename, which must not hit a device or a link.
+pub fn verify_routes(config: &Config) -> Result<(), String> {
+    let Some(file) = config.routes.as_ref().map(|routes| &routes.file) else {
+        return Ok(());
+    };
+    let parent = file.parent().unwrap_or(file);
+    let cause = match (
+        file.symlink_metadata(),
+        folder(parent, AccessFlags::W_OK | AccessFlags::X_OK),
+    ) {
+        (Ok(found), _) if found.is_symlink() => "it is a symlink; name its target".to_owned(),
+        (Ok(found), _) if !found.is_file() => "it is not a regular file".to_owned(),
+        (_, Err(cause)) => format!("folder {}: {cause}", parent.display()),
+        (_, Ok(())) => return Ok(()),
+    };
+    Err(format!(
+        "cannot write the routes to {}: {cause}",
+        file.display()
+    ))
 }
 
 /// Fails for a bad `dir`: most else is looked for in it, and would only repeat that.

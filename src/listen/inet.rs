@@ -2,7 +2,7 @@
 //! that says which of them a new client reaches.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use super::programs::{self, Routes};
-use crate::config::Address;
+use crate::config::{Address, reachable};
 use crate::protocol::{Lane, Share};
 use crate::sys::socket::{Program, attach};
 
@@ -128,14 +128,9 @@ impl InetSocket {
         )
     }
 
-    /// Where zso itself reaches the port. A dual-stack listener takes IPv4 too, which works
-    /// where IPv6 is turned off.
+    /// Where zso itself reaches the port.
     pub fn reachable(&self) -> SocketAddr {
-        let mut address = self.address;
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
-        }
-        address
+        reachable(self.address)
     }
 }
 

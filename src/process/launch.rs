@@ -106,6 +106,20 @@ pub fn fingerprint(app: &AppConfig, from_file: &[(String, String)]) -> u64 {
 }
 
 impl Launch {
+    /// Runs `argv`, which is not empty, as zso's own user and in its environment.
+    pub fn as_supervisor(argv: Vec<String>, dir: &Path) -> Launch {
+        Launch {
+            program: argv[0].clone(),
+            argv,
+            dir: dir.to_owned(),
+            env: [("PWD".into(), dir.into())].into(),
+            pid_variables: Vec::new(),
+            filter: None,
+            guard: None,
+            credentials: None,
+        }
+    }
+
     /// Runs `command` in the app's folder, as its user and in its environment, in which `env`
     /// overrides `port`, that overrides `from_file`, and that zso's own.
     pub fn new(
@@ -116,21 +130,9 @@ impl Launch {
         port: Option<u16>,
     ) -> Launch {
         let settings = &*app.settings;
-        let argv = command.argv();
-        let mut launch = Launch {
-            program: argv[0].clone(),
-            argv,
-            dir: app.home.dir.clone(),
-            env: identity
-                .into_iter()
-                .flat_map(UserAccount::environment)
-                .collect(),
-            pid_variables: Vec::new(),
-            filter: None,
-            guard: None,
-            credentials: identity.map(credentials),
-        };
-        launch.set("PWD", &app.home.dir);
+        let mut launch = Launch::as_supervisor(command.argv(), &app.home.dir);
+        launch.credentials = identity.map(credentials);
+        (launch.env).extend(identity.into_iter().flat_map(UserAccount::environment));
         let port = port.map(|port| ("PORT".to_owned(), port.to_string()));
         for (name, value) in from_file.iter().chain(&port).chain(&app.home.env) {
             launch.set(name, value);

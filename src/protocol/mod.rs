@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use counters::{Count, Counters};
 pub use metrics::Exposition;
 pub use observation::{Connection, ConnectionStage, Lane, Observation, PerLane, Queue, Share};
-pub use snapshot::{AppDetails, AppSnapshot, InstanceSnapshot, Snapshot};
+pub use snapshot::{AppDetails, AppSnapshot, InstanceSnapshot, RoutesSnapshot, Snapshot};
 pub use states::{AppState, BreakerState, StopReason};
 
 /// An empty `apps` means every app.
@@ -86,7 +86,7 @@ pub enum Reply {
     Reloaded(String),
     /// Nothing was done, because of this fault in the file.
     BadFile(String),
-    /// Nothing was done, for this reason.
+    /// Nothing was done, or nothing more, for this reason.
     Refused(String),
     /// The request has been answered in full.
     End,

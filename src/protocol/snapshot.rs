@@ -16,7 +16,17 @@ pub struct Snapshot {
     /// The supervisor is on its way out.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopping: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub routes: Option<RoutesSnapshot>,
     pub apps: Vec<AppSnapshot>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RoutesSnapshot {
+    pub file: String,
+    /// The file is being written, or `onChange` runs.
+    pub updating: bool,
+    pub error: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -18,6 +18,7 @@ pub struct Probe {
     pub deadline: Instant,
     stage: ProbeStage,
     verdict: Option<bool>,
+    status: Option<u16>,
 }
 
 enum ProbeStage {
@@ -35,7 +36,10 @@ pub enum ProbeRequest {
     Connect {
         hold: Duration,
     },
-    Get(String),
+    Get {
+        path: String,
+        host: String,
+    },
 }
 
 impl Probe {
@@ -46,12 +50,18 @@ impl Probe {
             deadline,
             stage: ProbeStage::Connecting(question),
             verdict: None,
+            status: None,
         }
     }
 
     /// The result, once.
     pub fn take_result(&mut self) -> Option<bool> {
         self.verdict.take()
+    }
+
+    /// The final status of the reply, if one has come.
+    pub fn status(&self) -> Option<u16> {
+        self.status
     }
 
     pub fn advance(&mut self, buffer: &mut [u8], now: Instant) -> Next {
@@ -78,12 +88,12 @@ impl Probe {
                 ProbeRequest::Connect { hold } => {
                     (self.deadline, self.stage) = (now + *hold, ProbeStage::Holding)
                 }
-                ProbeRequest::Get(path) => {
+                ProbeRequest::Get { path, host } => {
                     // A probe that is given up ends in a reset. Otherwise a server that hangs
                     // would keep its end, and seem to hold a client.
                     let _ = self.server.set_linger(Some(Duration::ZERO));
                     let request = format!(
-                        "GET {path} HTTP/1.1\r\nHost: localhost\r\nUser-Agent: zso\r\nConnection: close\r\n\r\n"
+                        "GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: zso\r\nConnection: close\r\n\r\n"
                     );
                     if (&self.server).write_all(request.as_bytes()).is_err() {
                         return Next::Close;
@@ -102,7 +112,9 @@ impl Probe {
                 ProbeStage::Holding => Some(true),
                 ProbeStage::Reading(reply) => {
                     reply.extend_from_slice(input);
-                    judge(reply)
+                    let status = final_status(reply);
+                    self.status = status.flatten();
+                    status.map(|status| status.is_some_and(|code| code < 400))
                 }
                 ProbeStage::Connecting(_) | ProbeStage::Finishing => None,
             };
@@ -116,10 +128,10 @@ impl Probe {
     }
 }
 
-/// `None` until the final status has come.
-fn judge(reply: &[u8]) -> Option<bool> {
+/// `None` until it has come, and `Some(None)` for a reply that is not HTTP.
+fn final_status(reply: &[u8]) -> Option<Option<u16>> {
     let mut rest = &reply[..reply.len().min(LONGEST_START)];
-    let undecided = (reply.len() >= LONGEST_START).then_some(false);
+    let undecided = (reply.len() >= LONGEST_START).then_some(None);
     loop {
         let mut headers = [httparse::EMPTY_HEADER; 100];
         let mut parsed = httparse::Response::new(&mut headers);
@@ -128,8 +140,8 @@ fn judge(reply: &[u8]) -> Option<bool> {
             // Such as "103 Early Hints", which any status may follow.
             (Some(100 | 102..=199), Ok(Status::Complete(length))) => rest = &rest[length..],
             (Some(100 | 102..=199) | None, Ok(_)) => return undecided,
-            (Some(100 | 102..=199) | None, Err(_)) => return Some(false),
-            (Some(code), _) => return Some(code < 400),
+            (Some(100 | 102..=199) | None, Err(_)) => return Some(None),
+            (Some(code), _) => return Some(Some(code)),
         }
     }
 }

@@ -53,7 +53,10 @@ fn probe(input: &[u8], size: usize) -> Option<bool> {
     let ((own, peer), now) = (pair(), Instant::now());
     let mut probe = Probe::new(
         own,
-        ProbeRequest::Get("/".into()),
+        ProbeRequest::Get {
+            path: "/".into(),
+            host: "localhost".into(),
+        },
         now + Duration::from_secs(1),
     );
     converse(&peer, input, size, |buffer| probe.advance(buffer, now));

@@ -55,6 +55,8 @@ pub enum Finished {
     Sockets(Requester, Box<SocketTable>),
     Snapshot(Requester, Box<Snapshot>),
     Config(Box<Result<Resolved, Rejection>>),
+    /// Whether the file of routes has changed.
+    Routes(Result<bool, String>),
     Move(InstanceId, anyhow::Result<()>),
 }
 

@@ -16,7 +16,7 @@ use super::limits::Arbiter;
 use super::needs::Pools;
 use super::observe::{self, WakeLookup};
 use super::processes::Owner;
-use super::reactor::Timer;
+use super::reactor::{Io, Timer};
 use super::sockets::bound_app::BoundApp;
 use crate::config::Fallback;
 use crate::policy::{Action, Event, ObserveDepth};
@@ -244,6 +244,10 @@ impl Engine {
         for (owner, exit) in cx.processes.reap() {
             match owner {
                 Owner::Job(key) => jobs.on_exit(key, exit, cx),
+                Owner::Supervisor => {
+                    cx.processes.keep_own_exit(exit);
+                    cx.reactor.again(Io::Subprocess);
+                }
                 Owner::Instance(id) => {
                     if let Some((instance, app)) = apps.instance_mut(id) {
                         instance.on_exit(exit, app, conns, cx);

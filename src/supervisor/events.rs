@@ -25,8 +25,9 @@ pub enum Milestone {
     ReloadBegun,
     /// The file has been accepted, or rejected with nothing changed.
     ReloadChecked(Result<(), Rejection>),
-    /// Every app of the file has its sockets; with what has changed.
-    ReloadDone(String),
+    /// Every app of the file has its sockets; with what has changed, and why the web server has
+    /// not got its routes.
+    ReloadDone(String, Option<String>),
 }
 
 pub enum Rejection {

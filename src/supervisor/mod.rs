@@ -23,6 +23,7 @@ mod shutdown;
 mod sockets;
 mod state_dir;
 mod stats;
+mod subprocess;
 mod systemd;
 mod trim;
 mod worker;
@@ -140,9 +141,13 @@ impl Supervisor {
             trim: TrimState::AfterReload,
         };
         match resolve(config).and_then(|resolved| supervisor.apply(resolved)) {
-            Ok(()) => Ok(supervisor),
-            Err(Rejection::BadFile(error)) => Err(anyhow::Error::msg(error)),
-            Err(Rejection::Failed(error)) => Err(error),
+            Ok(()) => supervisor.reloader.routes.write_now(),
+            Err(Rejection::BadFile(error)) => return Err(anyhow::Error::msg(error)),
+            Err(Rejection::Failed(error)) => return Err(error),
+        }
+        match supervisor.reloader.routes.error() {
+            Some(error) => Err(anyhow!("{error}")),
+            None => Ok(supervisor),
         }
     }
 
@@ -158,7 +163,7 @@ impl Supervisor {
         self.settle();
         (self.systemd.iter_mut()).for_each(|it| it.on_ready(&self.engine.apps));
         let (mut wakeups, mut is_eventful) = (Vec::new(), true);
-        while !self.shutdown.is_complete(&mut self.engine) {
+        while !(self.reloader.routes.is_idle() && self.shutdown.is_complete(&mut self.engine)) {
             self.end_turn(is_eventful);
             let waited = self.engine.cx.reactor.wait(&mut wakeups);
             waited.context("cannot wait for events")?;
@@ -251,6 +256,10 @@ impl Supervisor {
                 self.admin
                     .on_client(key, is_stopping, &engine.apps, &mut engine.cx)
             }
+            Io::Subprocess => {
+                engine.cx.reactor.set_timer(Io::Subprocess, None);
+                self.reloader.routes.on_subprocess(&mut engine.cx);
+            }
             Io::Connection(key, readable) => engine.on_connection(key, readable),
             Io::Job(key) => engine.on_job(key),
             Io::Trap(id) => engine.with_app(id, |it| it.app.bound.empty_traps(it.cx)),
@@ -329,6 +338,7 @@ impl Supervisor {
                 self.reloader.conclude(outcome, &mut self.engine.cx);
                 self.trim = TrimState::AfterReload;
             }
+            Finished::Routes(result) => self.reloader.routes.on_written(result),
             Finished::Move(id, result) => {
                 // The policy has to hear all that was said of the old lane first.
                 engine.apps.count_arrivals(&mut engine.cx);
@@ -417,7 +427,8 @@ impl Supervisor {
         self.commands.on_milestone(milestone, &mut self.engine);
     }
 
-    fn on_snapshot(&mut self, requester: Requester, snapshot: Snapshot) {
+    fn on_snapshot(&mut self, requester: Requester, mut snapshot: Snapshot) {
+        snapshot.routes = self.reloader.routes.snapshot();
         let reactor = &mut self.engine.cx.reactor;
         match requester {
             Requester::Caller(key) => {
@@ -439,6 +450,9 @@ impl Supervisor {
     }
 
     fn stop(&mut self, shutdown_mode: ShutdownMode) {
+        if shutdown_mode >= ShutdownMode::Now {
+            self.reloader.routes.cancel(&mut self.engine.cx);
+        }
         (self.shutdown).request(shutdown_mode, self.commands.offline_delay, &mut self.engine);
     }
 }

@@ -12,6 +12,7 @@ use crate::sys::spawn::SeccompFd;
 pub enum Owner {
     Instance(InstanceId),
     Job(usize),
+    Supervisor,
 }
 
 pub struct Processes {
@@ -19,6 +20,8 @@ pub struct Processes {
     owners: HashMap<Tag, Owner>,
     /// The apps whose processes have been told to stand still since the last SIGCHLD.
     suspending: BTreeSet<AppId>,
+    /// In the supervisor's own trees, until each is asked for.
+    own_exits: Vec<ChildExit>,
 }
 
 impl Processes {
@@ -27,6 +30,7 @@ impl Processes {
             tracker,
             owners: HashMap::new(),
             suspending: BTreeSet::new(),
+            own_exits: Vec::new(),
         }
     }
 
@@ -55,6 +59,15 @@ impl Processes {
             .into_iter()
             .filter_map(with_owner)
             .collect()
+    }
+
+    pub fn keep_own_exit(&mut self, exit: ChildExit) {
+        self.own_exits.push(exit);
+    }
+
+    pub fn take_own_exit(&mut self, tag: Tag) -> Option<ChildExit> {
+        let index = self.own_exits.iter().position(|exit| exit.tag == tag)?;
+        Some(self.own_exits.remove(index))
     }
 
     /// A process that stops raises SIGCHLD too, which is sooner than the app's next timer.

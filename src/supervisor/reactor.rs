@@ -21,6 +21,8 @@ pub enum Io {
     Worker,
     Control,
     Admin,
+    /// Any of the commands that zso runs for itself.
+    Subprocess,
     Caller(usize),
     AdminClient(usize),
     Connection(usize, Readable),
@@ -80,12 +82,13 @@ const KINDS: [fn(usize) -> Io; 14] = [
     |app| Io::Notify(AppId(app as u32)),
     |app| Io::Probe(AppId(app as u32)),
 ];
-const SINGLES: [Io; 5] = [
+const SINGLES: [Io; 6] = [
     Io::Signals,
     Io::Arrivals,
     Io::Worker,
     Io::Control,
     Io::Admin,
+    Io::Subprocess,
 ];
 
 impl From<Io> for Token {
@@ -94,7 +97,7 @@ impl From<Io> for Token {
             Io::Caller(key) | Io::AdminClient(key) | Io::Job(key) | Io::Connection(key, _) => key,
             Io::Trap(app) | Io::Lane(app, _) | Io::Output(app) => app.0 as usize,
             Io::Binds(app) | Io::Notify(app) | Io::Probe(app) => app.0 as usize,
-            Io::Signals | Io::Arrivals | Io::Worker | Io::Control | Io::Admin => {
+            Io::Signals | Io::Arrivals | Io::Worker | Io::Control | Io::Admin | Io::Subprocess => {
                 return Token(SINGLES.iter().take_while(|&&it| it != io).count() << KIND_BITS);
             }
         };

@@ -46,6 +46,7 @@ mod ready;
 mod recycle;
 mod reference;
 mod reload;
+mod routes;
 mod settings;
 mod shortage;
 mod starting;

@@ -44,6 +44,10 @@ pub fn execute(file: Option<&Path>, arguments: StatusArgs) -> Result {
                 "self-preservation is on: so many apps fail their health check that none is evicted",
             );
         }
+        if !arguments.json {
+            let routes = running.snapshot.routes.and_then(|routes| routes.error);
+            routes.into_iter().for_each(output::warning);
+        }
         return Ok(());
     }
     print(&offline(folder.as_ref(), names)?, &arguments)?;
@@ -73,6 +77,7 @@ fn offline(folder: Option<&StateFolder>, names: &[String]) -> Result<Snapshot> {
         config: None,
         self_preservation: false,
         stopping: false,
+        routes: None,
         apps: Vec::new(),
     };
     if let Some(folder) = folder

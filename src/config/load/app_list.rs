@@ -3,13 +3,15 @@
 
 use std::collections::HashSet;
 use std::hash::Hash;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::addresses::AddressTable;
+use super::routes::{HostTable, why_unreachable};
 use crate::config::error::Diagnostic;
 use crate::config::file::MEGABYTE;
-use crate::config::model::{Address, AppConfig, AppName, ExecContext, Fallback, Settings};
+use crate::config::model::{Address, AppConfig, AppName, ExecContext, Fallback, Listen, Settings};
 use crate::config::schema::keys::{AppBuilder, AppKey, KEYS, KeyDefault};
 use crate::config::schema::{needs, requirements};
 
@@ -23,6 +25,7 @@ pub struct AppList {
     homes: HashSet<Arc<ExecContext>>,
     settings: HashSet<Arc<Settings>>,
     pub addresses: AddressTable,
+    hosts: HostTable,
     env_bytes: usize,
     /// Where each app set its `fallback`.
     fallback_offsets: Vec<Option<usize>>,
@@ -34,13 +37,25 @@ impl AppList {
     pub fn add(
         &mut self,
         name: AppName,
-        builder: AppBuilder,
+        mut builder: AppBuilder,
         own: &[(&AppKey, usize)],
         base: &Path,
     ) -> Result<(), Diagnostic> {
         let offset_of = |name: &str| Some(own.iter().find(|(key, _)| key.name == name)?.1);
         let is_own = |key: &AppKey| offset_of(key.name).is_some();
-        let is_missing = |key: &&AppKey| key.default == KeyDefault::Required && !is_own(key);
+        if let (Some(&(_, offset)), None) = (builder.hosts.first(), offset_of("listen")) {
+            let address = Address::Tcp((Ipv4Addr::LOCALHOST, 0).into());
+            builder.listen.push((
+                Listen {
+                    name: None,
+                    address,
+                },
+                offset,
+            ));
+        }
+        let is_set =
+            |key: &AppKey| is_own(key) || key.name == "listen" && !builder.listen.is_empty();
+        let is_missing = |key: &&AppKey| key.default == KeyDefault::Required && !is_set(key);
         if let Some(key) = KEYS.iter().find(is_missing) {
             let cause = format!("app \"{name}\" has no \"{}\"", key.name);
             return Err(Diagnostic::new(cause).hint(key.usage()));
@@ -58,6 +73,9 @@ impl AppList {
         home.env.shrink_to_fit();
         self.count_env(&home)?;
 
+        for (host, offset) in &builder.hosts {
+            (self.hosts.add(&name, host)).map_err(|error| error.at(*offset))?;
+        }
         let listen = builder.listen.into_iter().map(|(mut listen, offset)| {
             if let Address::Unix(path) = &mut listen.address {
                 *path = resolve(&home.dir, path).into();
@@ -69,6 +87,7 @@ impl AppList {
         });
         let mut app = AppConfig {
             listen: listen.collect::<Result<_, Diagnostic>>()?,
+            hosts: builder.hosts.into_iter().map(|(host, _)| host).collect(),
             command: builder.command.expect("command is a required key"),
             home: Arc::new(home),
             settings: Arc::new(settings),
@@ -94,6 +113,9 @@ impl AppList {
         }
         if let Some((key, cause)) = requirements::conflict(&app) {
             return Err(error_at(key, format!("app \"{}\": {cause}", app.name)));
+        }
+        if let Some(cause) = why_unreachable(&app) {
+            return Err(error_at("hosts", format!("app \"{}\": {cause}", app.name)));
         }
         // If [defaults] names an app as the fallback, that app must not fall back to itself.
         if app.settings.fallback == Fallback::App(app.name.clone())
@@ -162,6 +184,6 @@ fn intern<T: Eq + Hash>(known: &mut HashSet<Arc<T>>, value: &mut Arc<T>) {
 }
 
 /// Drops `.` and doubled slashes. `..` stays, since what precedes it may be a symlink.
-fn resolve(base: &Path, path: &Path) -> PathBuf {
+pub fn resolve(base: &Path, path: &Path) -> PathBuf {
     base.join(path).components().collect()
 }

@@ -12,11 +12,12 @@ use super::addresses::AddressTable;
 use super::app_list::AppList;
 use super::include::{ConfigFile, FileSet};
 use super::pattern::{self, Pattern};
+use super::routes::check_routes;
 use crate::config::error::{Diagnostic, Error, quoted};
 use crate::config::model::{Address, AdminSettings, AppName, Config};
 use crate::config::parse::name;
 use crate::config::parse::value::{self, TableEntry};
-use crate::config::schema::keys::{AppBuilder, AppKey, KEYS, KeyDefault};
+use crate::config::schema::keys::{AppBuilder, AppKey, KEYS};
 use crate::config::schema::sections::{AdminTable, GlobalTables, SECTIONS, SectionType};
 use crate::config::spelling;
 
@@ -35,9 +36,12 @@ pub fn load(path: &Path) -> Result<Config, Error> {
         return Err(source.error(error.at(*offset)));
     }
     let admin = check_admin(loader.global.admin, &loader.app_list.addresses);
+    let apps = loader.app_list.into_apps();
+    let routes = check_routes(loader.global.routes, &apps, path, &main.base);
     Ok(Config {
         admin: admin.map_err(|error| main.error(error))?,
-        apps: loader.app_list.into_apps(),
+        routes: routes.map_err(|error| main.error(error))?,
+        apps,
         limits: loader.global.limits,
         self_preservation: loader.global.self_preservation,
     })
@@ -198,10 +202,7 @@ fn read_defaults(
     if keys.iter().any(|(key, _)| key.name == "dir") {
         defaults.home.dir = base.join(&defaults.home.dir);
     }
-    if let Some((key, offset)) = keys
-        .iter()
-        .find(|(key, _)| key.default == KeyDefault::Required)
-    {
+    if let Some((key, offset)) = keys.iter().find(|(key, _)| key.is_per_app()) {
         let cause = format!("\"{}\" cannot be in [defaults]", key.name);
         return Err(Diagnostic::new(cause)
             .hint("each app has its own")

@@ -6,6 +6,7 @@ mod document;
 mod flags;
 mod include;
 mod pattern;
+mod routes;
 
 pub use document::{check_text, load};
 pub use flags::{Flags, from_flags};

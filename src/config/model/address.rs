@@ -1,7 +1,7 @@
 //! The addresses that apps listen on.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,6 +37,15 @@ impl Address {
             Address::Unix(_) => None,
         }
     }
+}
+
+/// Where this machine reaches a port that zso has bound. A dual-stack listener takes IPv4 too,
+/// which works where IPv6 is turned off.
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    address
 }
 
 impl fmt::Display for Address {

@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
+use ecow::EcoVec;
 use smallvec::SmallVec;
 
-use super::{Address, AppName, CommandLine, ExecContext, Listen, Settings};
+use super::{Address, AppName, CommandLine, ExecContext, HostName, Listen, Settings};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct AppConfig {
@@ -15,6 +16,7 @@ pub struct AppConfig {
     pub command: CommandLine,
     /// Never empty. The order is that of the descriptors.
     pub listen: SmallVec<[Listen; 1]>,
+    pub hosts: EcoVec<HostName>,
     pub home: Arc<ExecContext>,
     pub settings: Arc<Settings>,
 }
@@ -22,5 +24,17 @@ pub struct AppConfig {
 impl AppConfig {
     pub fn has_address(&self, kind: fn(&Address) -> bool) -> bool {
         self.listen.iter().any(|listen| kind(&listen.address))
+    }
+
+    /// The place in `listen` of the address that its `hosts` lead to. `None` if it has none.
+    pub fn routed_address(&self) -> Option<usize> {
+        let first = self.listen.iter().position(|it| !it.address.is_udp());
+        first.filter(|_| !self.hosts.is_empty())
+    }
+
+    /// The `Host` of a probe that has not been given one.
+    pub fn probe_host(&self) -> &str {
+        let first = self.hosts.iter().find(|host| !host.starts_with('*'));
+        first.map_or("localhost", |host| host)
     }
 }

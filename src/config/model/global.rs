@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
-use super::AppConfig;
+use super::{AppConfig, RouteSettings};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Config {
     /// In the order of the file.
     pub apps: Vec<AppConfig>,
     pub admin: AdminSettings,
+    pub routes: Option<RouteSettings>,
     pub limits: Limits,
     pub self_preservation: SelfPreservation,
 }

@@ -212,8 +212,11 @@ pub enum Ready {
 /// A readiness or health check.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Check {
-    /// A request for this path, which is safe to put in a request line.
-    Http(String),
+    /// Both are safe to put in a request. Without a `host`, the app's own is sent.
+    Http {
+        path: String,
+        host: Option<String>,
+    },
     Command(CommandLine),
 }
 

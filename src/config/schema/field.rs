@@ -10,6 +10,7 @@ pub enum ValueType {
     Address,
     Networks,
     Names,
+    Hosts,
     Path,
     /// With a description.
     Text(&'static str),
@@ -46,6 +47,7 @@ impl ValueType {
             ValueType::Address => r#"8080, "10.0.0.2:80" or "unix:app.sock""#,
             ValueType::Networks => r#"a list of addresses and ranges, such as ["127.0.0.1", "10.0.0.0/8"]"#,
             ValueType::Names => r#"a list of apps, such as ["db", "cache"]"#,
+            ValueType::Hosts => r#"a list of names, such as ["wiki.example.com"]"#,
             ValueType::Path => "a path",
             ValueType::Text(what) => what,
             ValueType::Variables => r#"a table such as { NODE_ENV = "production" }"#,

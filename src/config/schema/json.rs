@@ -11,12 +11,10 @@ use super::sections::{SECTIONS, SectionType};
 pub fn json_schema() -> String {
     let reference = |key: &AppKey| json!({ "$ref": format!("#/definitions/{}", key.name) });
     let table = |keys: Vec<&AppKey>| object(keys.into_iter().map(|key| (key.name, reference(key))));
-    let (required, optional): (Vec<_>, _) = KEYS
-        .iter()
-        .partition(|key| key.default == KeyDefault::Required);
     let mut app = table(KEYS.iter().collect());
-    app["required"] = required.iter().map(|key| key.name).collect();
-    let defaults = table(optional);
+    app["required"] = json!(["command"]);
+    app["anyOf"] = json!([{ "required": ["listen"] }, { "required": ["hosts"] }]);
+    let defaults = table(KEYS.iter().filter(|key| !key.is_per_app()).collect());
 
     let mut root = object(SECTIONS.iter().map(|section| {
         let schema = match section.content {
@@ -50,7 +48,7 @@ fn described(mut schema: Value, text: &str) -> Value {
 fn of_key(key: &AppKey) -> Value {
     let mut schema = of_kind(key.kind);
     match key.default {
-        KeyDefault::Required => return described(schema, &key.usage()),
+        KeyDefault::Required | KeyDefault::PerApp => return described(schema, &key.usage()),
         // As one would write it: 60 and false, but "0660".
         KeyDefault::Literal(text) => {
             schema["default"] = text.parse().unwrap_or_else(|_| json!(text))
@@ -78,7 +76,7 @@ fn of_kind(kind: ValueType) -> Value {
             "additionalProperties": address,
         }),
         ValueType::Address | ValueType::Text(_) | ValueType::Mode | ValueType::Signal => address,
-        ValueType::Names | ValueType::Networks => {
+        ValueType::Hosts | ValueType::Names | ValueType::Networks => {
             json!({ "type": ["string", "array"], "items": { "type": "string" } })
         }
         ValueType::Path => json!({ "type": "string" }),

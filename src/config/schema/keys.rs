@@ -6,17 +6,17 @@ use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use self::KeyDefault::{Described, Literal, Required};
+use self::KeyDefault::{Described, Literal, PerApp, Required};
 use super::field::{ValueType, infos, read_table};
 use super::needs;
 use super::requirements::{self, Requirement};
 use super::tables;
 use crate::config::error::Diagnostic;
 use crate::config::model::{
-    AppConfig, CommandLine, DrainQuiet, ExecContext, Handoff, Listen, Priority, Settings,
+    AppConfig, CommandLine, DrainQuiet, ExecContext, Handoff, HostName, Listen, Priority, Settings,
 };
 use crate::config::parse::value::{self, Value};
-use crate::config::parse::{listen, name, units};
+use crate::config::parse::{host, listen, name, units};
 
 pub struct AppKey {
     pub name: &'static str,
@@ -37,6 +37,8 @@ pub struct AppKey {
 pub enum KeyDefault {
     /// Each app must set it, and `[defaults]` cannot.
     Required,
+    /// It is empty, and `[defaults]` cannot set it.
+    PerApp,
     /// The same as setting this text.
     Literal(&'static str),
     /// A default that cannot be written as a value, with its description.
@@ -49,6 +51,7 @@ pub struct AppBuilder {
     pub command: Option<CommandLine>,
     /// With the offset of each in the file.
     pub listen: Vec<(Listen, usize)>,
+    pub hosts: Vec<(HostName, usize)>,
     pub home: ExecContext,
     pub settings: Settings,
 }
@@ -110,6 +113,9 @@ pub static KEYS: &[AppKey] = &[
     key! { "listen", ValueType::Addresses, Required, "Where clients connect.",
     set: |app, value| listen::parse(value).map(|listen| app.listen = listen),
     show: |app| list(app.listen.iter().map(show_listen)) },
+    key! { "hosts", ValueType::Hosts, PerApp, "The host names for [routes]. With them, listen defaults to a free loopback port.",
+    set: |app, value| host::names(value).map(|hosts| app.hosts = hosts),
+    show: |app| list(app.hosts.iter().map(ToString::to_string)) },
     key! { "program", program, ValueType::Path, Described("the command's first word"), Some(requirements::ARGV),
     "The file to execute, where the command's first word is only the name that it is given.",
     optional_text, shown },
@@ -237,10 +243,14 @@ impl AppKey {
         (self.set)(builder, value).map_err(|error| error.at(value.span().start).hint(self.usage()))
     }
 
+    pub fn is_per_app(&self) -> bool {
+        matches!(self.default, Required | PerApp)
+    }
+
     pub fn usage(&self) -> String {
         let forms = self.kind.forms();
         match self.default {
-            Required => format!("{} Give {forms}.", self.help),
+            Required | PerApp => format!("{} Give {forms}.", self.help),
             Literal(default) | Described(default) => {
                 format!("Give {forms}. The default is {default}.")
             }
@@ -301,7 +311,7 @@ fn size(limit: &Option<NonZeroU64>) -> Option<String> {
     or_off(limit.map(|size| units::exact_size(size.get())))
 }
 
-fn port(value: &Value) -> Result<NonZeroU16, Diagnostic> {
+pub(super) fn port(value: &Value) -> Result<NonZeroU16, Diagnostic> {
     let port = units::whole(&value::text(value)?, u16::MAX.into())?;
     NonZeroU16::new(port as u16)
         .ok_or_else(|| Diagnostic::new("0 is not a port that zso can recognize"))
@@ -316,7 +326,7 @@ fn list(items: impl Iterator<Item = String>) -> Option<String> {
     (!items.is_empty()).then(|| items.join(", "))
 }
 
-fn words<T>(choices: &[(&'static str, T)]) -> Vec<&'static str> {
+pub(super) fn words<T>(choices: &[(&'static str, T)]) -> Vec<&'static str> {
     choices.iter().map(|&(word, _)| word).collect()
 }
 

@@ -66,7 +66,7 @@ pub fn conflict(app: &AppConfig) -> Option<(&'static str, &'static str)> {
     let (handoff, upstream, ready) = (settings.handoff, &settings.upstream, &settings.ready);
     let has_udp = app.has_address(Address::is_udp);
     let probes_http =
-        (settings.health.iter()).any(|health| matches!(health.check, Some(Check::Http(_))));
+        (settings.health.iter()).any(|health| matches!(health.check, Some(Check::Http { .. })));
     let conflicts = [
         (
             handoff == Handoff::Stdin && app.listen.len() > 1,

@@ -1,11 +1,14 @@
 //! The top level of zso.toml, and its tables that apply to all apps together.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::field::{Field, FieldInfo, ValueType, field, infos, read_table};
+use super::keys::{port, words};
 use crate::config::error::Diagnostic;
-use crate::config::model::{Address, Limits, SelfPreservation};
+use crate::config::model::{Address, CommandLine, Limits, RouteFormat, SelfPreservation};
 use crate::config::parse::listen;
 use crate::config::parse::value::{self, Value};
 
@@ -31,6 +34,7 @@ pub enum SectionType {
 #[derive(Default)]
 pub struct GlobalTables {
     pub admin: AdminTable,
+    pub routes: RoutesTable,
     pub limits: Limits,
     pub self_preservation: SelfPreservation,
 }
@@ -66,6 +70,17 @@ pub static SECTIONS: &[Section] = &[
         help: "Patterns of further files with apps, such as \"apps/*.toml\".",
         content: SectionType::Include,
     },
+    Section {
+        name: "routes",
+        help: "The web server's file that sends each app's hosts to its socket.",
+        content: SectionType::Supervisor {
+            fields: || infos(ROUTES),
+            read: |value, target| {
+                target.routes.offset = Some(value.span().start);
+                read_table(value, "[routes]", ROUTES, &mut target.routes)
+            },
+        },
+    },
     supervisor_table! { "admin", ADMIN, admin,
     "The ports on which zso answers monitors and balancers." },
     supervisor_table! { "limits", LIMITS, limits,
@@ -90,6 +105,29 @@ static ADMIN: &[Field<AdminTable>] = &[
     field! { "agent", agent, TCP, "Where zso answers HAProxy's agent-check.", address },
     field! { "offlineDelay", offline_delay, ValueType::Duration,
     "How long a stop reports draining, and goes on serving, before it begins.", value::time_limit },
+];
+
+#[derive(Default)]
+pub struct RoutesTable {
+    /// `None` if the file has no such table.
+    pub offset: Option<usize>,
+    pub format: Option<RouteFormat>,
+    pub file: Option<PathBuf>,
+    pub port: Option<NonZeroU16>,
+    pub directives: String,
+    pub on_change: Option<CommandLine>,
+}
+
+static ROUTES: &[Field<RoutesTable>] = &[
+    field! { "format", format, ValueType::Choice(|| words(RouteFormat::NAMES)),
+    "The web server that reads the file.", |value| value::choice(value, RouteFormat::NAMES) },
+    field! { "file", file, ValueType::Path, "Where to write it.",
+    |value| value::path(&value::text(value)?) },
+    field! { "port", port, ValueType::Port, "Serve plain HTTP on this port.", port },
+    field! { "directives", directives, ValueType::Text("text"),
+    "Lines in the web server's own language, to add to every site.", value::text },
+    field! { "onChange", on_change, ValueType::Command,
+    "What to run after the file has changed.", value::optional_command },
 ];
 
 static LIMITS: &[Field<Limits>] = &[

@@ -10,8 +10,8 @@ use http::{HeaderValue, StatusCode, uri::PathAndQuery};
 use super::field::{Field, FieldInfo, ValueType, field, read_table};
 use crate::config::error::{Diagnostic, quoted};
 use crate::config::model::{BreakerSettings, Check, CommandLine, Fallback, Health, Hook, Ready};
-use crate::config::parse::units;
 use crate::config::parse::value::{self, Value};
+use crate::config::parse::{host, units};
 
 /// The one that is set, of several fields that exclude each other.
 fn one_of<T, const N: usize>(fields: [Option<T>; N], names: &str) -> Result<T, Diagnostic> {
@@ -21,12 +21,20 @@ fn one_of<T, const N: usize>(fields: [Option<T>; N], names: &str) -> Result<T, D
 }
 
 const URL_PATH: ValueType = ValueType::Text(r#"a path such as "/healthz""#);
+const HOST: ValueType = ValueType::Text(r#"a name such as "wiki.example.com""#);
 
-fn http_check(value: &Value) -> Result<Check, Diagnostic> {
+fn url_path(value: &Value) -> Result<String, Diagnostic> {
     let text = value::text(value)?;
     match text.trim().parse::<PathAndQuery>() {
-        Ok(path) if text.trim().starts_with('/') => Ok(Check::Http(path.to_string())),
+        Ok(path) if text.trim().starts_with('/') => Ok(path.to_string()),
         _ => Err(Diagnostic::bad_value(&text, "is not the path of a URL")),
+    }
+}
+
+fn http_check(path: Option<String>, host: Option<String>) -> Result<Option<Check>, Diagnostic> {
+    match (path, host) {
+        (None, Some(_)) => Err(Diagnostic::new("host needs http, the path to ask for")),
+        (path, host) => Ok(path.map(|path| Check::Http { path, host })),
     }
 }
 
@@ -46,7 +54,8 @@ fn non_empty(value: &Value) -> Result<String, Diagnostic> {
 #[derive(Default)]
 pub struct ReadyTable {
     log: Option<String>,
-    http: Option<Check>,
+    http: Option<String>,
+    host: Option<String>,
     notify: bool,
     command: Option<Check>,
 }
@@ -55,7 +64,8 @@ pub static READY: &[Field<ReadyTable>] = &[
     field! { "log", log, ValueType::Text("text"),
     "Ready when this text shows in the app's output.", non_empty },
     field! { "http", http, URL_PATH,
-    "Ready when a GET of this path has a status below 400.", http_check },
+    "Ready when a GET of this path has a status below 400.", url_path },
+    field! { "host", host, HOST, "The Host header of that GET.", host::header },
     field! { "notify", notify, ValueType::Boolean, "Ready when the app sends READY=1.", value::boolean },
     field! { "command", command, ValueType::Command, "Ready when this exits 0.", command_check },
 ];
@@ -66,7 +76,8 @@ pub fn ready(value: &Value) -> Result<Option<Ready>, Diagnostic> {
     }
     let mut table = ReadyTable::default();
     read_table(value, "ready", READY, &mut table)?;
-    let [http, command] = [table.http, table.command].map(|check| check.map(Ready::Check));
+    let http = http_check(table.http, table.host)?;
+    let [http, command] = [http, table.command].map(|check| check.map(Ready::Check));
     let notify = table.notify.then_some(Ready::Notify);
     let given = [table.log.map(Ready::Log), http, notify, command];
     one_of(given, "log, http, notify = true and command").map(Some)
@@ -74,7 +85,8 @@ pub fn ready(value: &Value) -> Result<Option<Ready>, Diagnostic> {
 
 #[derive(Default)]
 pub struct HealthTable {
-    http: Option<Check>,
+    http: Option<String>,
+    host: Option<String>,
     command: Option<Check>,
     watchdog: bool,
     interval: Option<Duration>,
@@ -84,7 +96,8 @@ pub struct HealthTable {
 
 pub static HEALTH: &[Field<HealthTable>] = &[
     field! { "http", http, URL_PATH,
-    "Healthy while a GET of this path has a status below 400.", http_check },
+    "Healthy while a GET of this path has a status below 400.", url_path },
+    field! { "host", host, HOST, "The Host header of that GET.", host::header },
     field! { "command", command, ValueType::Command, "Healthy while this exits 0.", command_check },
     field! { "watchdog", watchdog, ValueType::Boolean,
     "Healthy while the app sends WATCHDOG=1.", value::boolean },
@@ -110,7 +123,8 @@ pub fn health(value: &Value) -> Result<Option<Health>, Diagnostic> {
         return Err(Diagnostic::new(cause).hint(hint));
     }
     let watchdog = table.watchdog.then_some(None);
-    let given = [table.http.map(Some), table.command.map(Some), watchdog];
+    let http = http_check(table.http, table.host)?;
+    let given = [http.map(Some), table.command.map(Some), watchdog];
     Ok(Some(Health {
         check: one_of(given, "http, command and watchdog = true")?,
         interval,
@@ -222,7 +236,11 @@ pub static HOOKS: &[Field<Vec<(Hook, CommandLine)>>] = &[
 
 fn show_check(check: &Check) -> String {
     match check {
-        Check::Http(path) => format!("http = {path}"),
+        Check::Http { path, host: None } => format!("http = {path}"),
+        Check::Http {
+            path,
+            host: Some(host),
+        } => format!("http = {path}, host = {host}"),
         Check::Command(command) => format!("command = {command}"),
     }
 }

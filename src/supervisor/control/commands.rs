@@ -310,8 +310,9 @@ impl Commands {
             Milestone::ReloadChecked(Err(Rejection::Failed(error))) => {
                 self.answer_reload(&[Reply::Refused(format!("{error:#}"))], cx)
             }
-            Milestone::ReloadDone(summary) => {
-                self.answer_reload(&[Reply::Reloaded(summary), Reply::End], cx)
+            Milestone::ReloadDone(summary, error) => {
+                let last = error.map_or(Reply::End, Reply::Refused);
+                self.answer_reload(&[Reply::Reloaded(summary), last], cx)
             }
         }
     }

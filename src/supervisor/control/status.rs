@@ -97,6 +97,7 @@ impl Snapshots {
             config: file.map(|path| path.display().to_string()),
             self_preservation: engine.arbiter.is_preserving(),
             stopping: is_stopping,
+            routes: None,
             apps,
         };
         if trees.is_empty() {

@@ -33,6 +33,8 @@ pub struct Checks {
     probe: Option<(Probe, CheckKind)>,
     /// How the last probe shows among the instance's connections.
     probe_peer: Option<Peer>,
+    /// The last status with which it has failed a probe, unless it has passed one since.
+    bad_status: Option<u16>,
 }
 
 impl Checks {
@@ -46,6 +48,10 @@ impl Checks {
 
     pub fn probe_peer(&self) -> Option<Peer> {
         self.probe_peer
+    }
+
+    pub fn bad_status(&self) -> Option<u16> {
+        self.bad_status
     }
 
     pub fn check_readiness(
@@ -137,7 +143,14 @@ impl Checks {
         cx: &mut Context,
     ) {
         match check {
-            Check::Http(path) => self.ask(kind, ProbeRequest::Get(path.clone()), instance, app, cx),
+            Check::Http { path, host } => {
+                let host = host
+                    .as_deref()
+                    .unwrap_or(app.config.probe_host())
+                    .to_owned();
+                let path = path.clone();
+                self.ask(kind, ProbeRequest::Get { path, host }, instance, app, cx)
+            }
             Check::Command(_) if std::mem::replace(&mut self.is_under_way, true) => {}
             Check::Command(command) => jobs.start(
                 JobSpec::of(instance, Purpose::Check(kind), command, cx),
@@ -191,13 +204,14 @@ impl Checks {
             return;
         };
         let (next, kind) = (probe.advance(cx.buffer.buffer(), now), *kind);
-        let command = probe.take_result();
+        let result = probe.take_result();
+        self.bad_status = (probe.status().or(self.bad_status)).filter(|&status| status >= 400);
         match next {
             Next::Wait => (cx.reactor).set_timer_within(Io::Probe(app.id), probe.deadline - now),
             Next::Again => cx.reactor.again(Io::Probe(app.id)),
             Next::Close => self.probe = None,
         }
-        if let Some(passed) = command {
+        if let Some(passed) = result {
             self.finish(kind, passed, instance, app, cx);
         }
     }

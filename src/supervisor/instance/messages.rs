@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use http::StatusCode;
 
 use crate::config::{Address, Handoff, Settings, human};
 use crate::policy::{BreakerTrip, Cut, Failure};
@@ -16,6 +17,8 @@ pub struct Evidence<'a> {
     pub exit: Option<&'a Exit>,
     /// It has given the sign that `ready` asks for.
     pub has_sign: bool,
+    /// With which it has answered a probe.
+    pub bad_status: Option<u16>,
     pub hint: Option<&'a str>,
 }
 
@@ -42,7 +45,8 @@ pub fn failed(failure: Failure, evidence: Evidence<'_>, settings: &Settings) -> 
     };
     let error = match (failure, evidence.exit) {
         (Failure::NeverReady, _) => {
-            format!("failed to start: {lacking} within {timeout} (startTimeout)")
+            let answer = bad_answer("ready", evidence.bad_status);
+            format!("failed to start: {lacking} within {timeout} (startTimeout){answer}")
         }
         (Failure::Hung, _) => {
             return format!(
@@ -52,7 +56,8 @@ pub fn failed(failure: Failure, evidence: Evidence<'_>, settings: &Settings) -> 
         (Failure::Unreachable, _) => return format!("no longer takes connections on {upstream}"),
         (Failure::Evicted, _) => {
             let lease = limit(settings.health.as_ref().map(|health| health.lease));
-            return format!("passed no health check for {lease}, and is replaced");
+            let answer = bad_answer("health", evidence.bad_status);
+            return format!("passed no health check for {lease}, and is replaced{answer}");
         }
         (_, Some(Exit::NeverRan(cause))) => return format!("failed to start: {cause}"),
         (Failure::ExitedEarly, Some(exit)) => format!("failed to start: {exit} before {before}"),
@@ -73,6 +78,25 @@ pub fn failed(failure: Failure, evidence: Evidence<'_>, settings: &Settings) -> 
         _ => None,
     };
     (evidence.hint.or(by_handoff)).map_or(error.clone(), |hint| format!("{error}; {hint}"))
+}
+
+/// `table` is the key of the probe.
+fn bad_answer(table: &str, status: Option<u16>) -> String {
+    let Some(status) = status.and_then(|status| StatusCode::from_u16(status).ok()) else {
+        return String::new();
+    };
+    let (code, reason) = (
+        status.as_u16(),
+        status.canonical_reason().unwrap_or("as its status"),
+    );
+    // These are how Django, Rails and servers with virtual hosts turn down a name.
+    let hint = match code {
+        400 | 403 | 404 | 421 => {
+            format!("; if the app serves only certain host names, set {table}.host")
+        }
+        _ => String::new(),
+    };
+    format!("; {table}.http got {code} {reason}{hint}")
 }
 
 /// `None` where the failure has had its line, or each connection has.
@@ -173,8 +197,8 @@ mod tests {
         let explain = |failure, hint| {
             let evidence = Evidence {
                 exit: Some(&exit),
-                has_sign: false,
                 hint,
+                ..Evidence::default()
             };
             failed(failure, evidence, &settings)
         };

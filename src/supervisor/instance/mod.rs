@@ -142,6 +142,7 @@ impl Instance {
         messages::Evidence {
             exit: self.stop.exit.as_ref(),
             has_sign: self.checks.has_sign(),
+            bad_status: self.checks.bad_status(),
             hint: self.binds.hint(),
         }
     }

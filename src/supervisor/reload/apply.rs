@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 
 use super::plan::{AppPlan, Slot, plan};
 use super::read::{Resolved, read};
+use super::routes::Routes;
 use crate::config::{AdminSettings, AppConfig};
 use crate::listen::{InheritedSockets, Listener, NextOwner};
 use crate::policy::{self, Event, ShutdownMode};
@@ -30,6 +31,7 @@ use crate::supervisor::sockets::bound_app::BoundApp;
 pub struct Reloader {
     /// The sockets that systemd has passed on.
     inherited: InheritedSockets,
+    pub routes: Routes,
     is_reading: bool,
     /// The apps that wait for a socket, or for their predecessor's end.
     pending: Vec<AppPlan>,
@@ -44,6 +46,7 @@ impl Reloader {
     pub fn new(inherited: InheritedSockets) -> Reloader {
         Reloader {
             inherited,
+            routes: Routes::default(),
             is_reading: false,
             pending: Vec::new(),
             leaving: BTreeSet::new(),
@@ -108,6 +111,7 @@ impl Reloader {
         let plans =
             plan(config.apps, lookups, &self.inherited, apps, cx).map_err(Rejection::Failed)?;
         configure_admin(config.admin, cx).map_err(Rejection::Failed)?;
+        self.routes.configure(config.routes, &plans, apps);
         arbiter.configure(config.limits, config.self_preservation);
 
         let mut leaving: BTreeMap<_, _> = apps
@@ -182,8 +186,13 @@ impl Reloader {
             self.leaving.retain(|id| !gone.contains(id));
             self.hand_over(apps.remove(&gone), apps, cx);
             engine.link_needs();
+        } else if self.routes.advance(self.pending.is_empty(), cx) {
+            return true;
+        } else if !self.routes.is_idle() {
+            return false;
         } else if let Some(summary) = self.summary.take_if(|_| self.pending.is_empty()) {
-            cx.events.announce(Milestone::ReloadDone(summary));
+            let error = self.routes.error().map(str::to_owned);
+            cx.events.announce(Milestone::ReloadDone(summary, error));
         } else if !self.is_reading && self.leaving.is_empty() && take(&mut self.is_requested) {
             self.begin(engine);
         } else {

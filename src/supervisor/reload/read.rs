@@ -34,6 +34,7 @@ pub fn read(path: &Path) -> Result<Resolved, Rejection> {
 
 /// For the start, when no instance runs that could be out of date.
 pub fn resolve(config: Config) -> Result<Resolved, Rejection> {
+    config::verify_routes(&config).map_err(Rejection::BadFile)?;
     let mut identities = HashMap::new();
     let mut look_up = |app: &config::AppConfig| {
         let settings = &app.settings;
