@@ -9,6 +9,7 @@ mod health;
 mod http;
 mod journal;
 mod ledger;
+mod memory;
 mod notify;
 mod sockets;
 mod udp;
@@ -115,6 +116,12 @@ struct Options {
     heartbeat: bool,
     #[arg(long)]
     udp: bool,
+    /// Keep changing this many MiB of memory, and check all of it for each client
+    #[arg(long)]
+    memory: Option<usize>,
+    /// With --memory, use something that rules hibernation out
+    #[arg(long, value_enum)]
+    hazard: Option<memory::Hazard>,
     #[arg(long, hide = true)]
     transfer_to: Option<std::net::SocketAddr>,
     /// Not used, but reported with the other arguments
@@ -154,6 +161,9 @@ fn main() -> Result<()> {
     }
     if options.udp {
         return udp::serve(&options);
+    }
+    if let Some(size) = options.memory {
+        return memory::serve(size << 20, &options);
     }
     let environment = env::vars().collect();
     if options.one_client {

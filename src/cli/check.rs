@@ -1,16 +1,18 @@
 //! `zso check`: finds what is wrong with the file, and starts and binds nothing.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use super::{Error, Result, output, target};
-use crate::config::{self, Config};
-use crate::state::text;
+use crate::config::{self, Config, UserAccount};
+use crate::process::check_hibernation;
+use crate::state::{StateFolder, text};
 
 pub fn execute(file: Option<&Path>) -> Result {
     let folder = target::file(file)?.ok_or_else(target::no_file)?;
     let config = target::load(&folder)?.ok_or_else(target::no_file)?;
     let path = text::plain(&folder.source().to_string());
-    let problems = config::verify(&config);
+    let problems = problems(&config, &folder);
     warn_of_unrouted_hosts(&config);
     if problems.is_empty() {
         let apps = text::count(config.apps.len() as u64, "app");
@@ -30,4 +32,22 @@ pub fn warn_of_unrouted_hosts(config: &Config) {
             app.name
         ));
     }
+}
+
+/// What would keep the apps from working on this machine, each with its app's name.
+pub fn problems(config: &Config, folder: &StateFolder) -> Vec<String> {
+    let (mut problems, mut by_user) = (config::verify(config), HashMap::new());
+    for app in (config.apps.iter()).filter(|app| app.settings.hibernate_after.is_some()) {
+        let check = || {
+            let account = UserAccount::of(&app.settings).ok().flatten();
+            check_hibernation(folder.path(), account.map(|it| it.uid))
+        };
+        if let Err(cause) = by_user.entry(&app.settings.user).or_insert_with(check) {
+            problems.push(format!(
+                "app \"{}\": cannot hibernate, so hibernateAfter only freezes it: {cause:#}",
+                app.name
+            ));
+        }
+    }
+    problems
 }

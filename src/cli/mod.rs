@@ -85,6 +85,11 @@ enum CliCommand {
     /// Start apps now, and wait until they are ready
     Wake(AppNames),
 
+    /// Move apps' memory to disk now; the next client brings it back
+    ///
+    /// Waits until an app has no open connection. It keeps its processes and all its state.
+    Hibernate(AppNames),
+
     /// Drain and stop apps now; the next client wakes them
     Sleep {
         #[command(flatten)]
@@ -177,6 +182,9 @@ impl Cli {
             CliCommand::Stop(arguments) => stop::execute(file, arguments),
             CliCommand::Status(arguments) => status::execute(file, arguments),
             CliCommand::Wake(AppNames { apps }) => app_command::execute(file, Command::Wake, apps),
+            CliCommand::Hibernate(AppNames { apps }) => {
+                app_command::execute(file, Command::Hibernate, apps)
+            }
             CliCommand::Sleep { apps, now } => {
                 app_command::execute(file, Command::Sleep { now }, apps.apps)
             }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::client::{self, RunningSupervisor};
 use super::launch::{LaunchTarget, launch};
 use super::{Result, app_command, check, output, status, target};
-use crate::config::{self, Config, Flags};
+use crate::config::{Config, Flags};
 use crate::protocol::Command;
 use crate::state::{RunMode, StateFolder, text};
 use crate::sys::daemon::{self, Side};
@@ -124,7 +124,7 @@ fn started(folder: &StateFolder, config: &Config) -> Result {
     running.wait_for_routes()?;
     check::warn_of_unrouted_hosts(config);
     // No reason to fail: a command can be put in place before its first client comes.
-    let problems = config::verify(config);
+    let problems = check::problems(config, folder);
     match &problems[..] {
         [] => {}
         [only] => output::warning(only),

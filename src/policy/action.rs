@@ -37,6 +37,10 @@ pub enum Action {
     /// Suspend it, and report its next client at once.
     Freeze(Lane),
     Resume(Lane),
+    /// Move a frozen instance's memory to disk.
+    Hibernate(Lane),
+    /// Put its memory back, or give the save up. It stays suspended.
+    Restore(Lane),
     /// Send the stop signal, and resume the instance. The first time it goes to zso's own
     /// children, and then to every process that has not had it.
     Signal(Lane),
@@ -75,6 +79,17 @@ pub enum AcceptLimit {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum LogEvent {
     Ready {
+        after: Duration,
+    },
+    Frozen,
+    Thawed,
+    Hibernated {
+        bytes: u64,
+        after: Duration,
+        /// It has done so to make room.
+        gave_way: bool,
+    },
+    Restored {
         after: Duration,
     },
     Failed(Failure),

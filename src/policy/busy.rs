@@ -52,6 +52,10 @@ impl Busy {
         )
     }
 
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.answer, BusyAnswer::Awaited { .. })
+    }
+
     /// Whether the app is known to have no work, and with `strict` to have got none since.
     /// Asks if that is due.
     pub fn is_free(&mut self, strict: bool, lane: Lane, cx: &mut PolicyContext<'_>) -> bool {

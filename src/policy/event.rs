@@ -43,6 +43,12 @@ pub enum InstanceEvent {
     Suspended {
         all: bool,
     },
+    /// The reply to [`Action::Hibernate`], if that has freed this much memory.
+    Saved {
+        bytes: u64,
+    },
+    /// The reply to [`Action::Restore`], and to a save that has failed.
+    InMemory,
     /// Its first process has ended, or a later one that outlived it.
     Exited {
         clean: bool,

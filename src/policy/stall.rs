@@ -37,6 +37,11 @@ impl Stall {
         self.stuck_since = self.stuck_since.and(Some(now));
     }
 
+    /// Its clients have been sent away.
+    pub fn forget_wait(&mut self) {
+        self.stuck_since = None;
+    }
+
     pub fn is_served(&self) -> bool {
         self.service == AddressState::Served
     }

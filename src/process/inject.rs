@@ -82,6 +82,10 @@ impl<'a> Injector<'a> {
             sequence,
         };
         thread.set_signal_mask(u64::MAX)?;
+        // The kernel would follow it, perhaps into a page that is hibernating.
+        if let Some((address, _)) = sequence {
+            injector.memory.write_all_at(&[0; 8], address)?;
+        }
         let access = (libc::PROT_READ | libc::PROT_WRITE) as u64;
         let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
         let args = [0, SCRATCH_SIZE, access, flags, u64::MAX, 0];

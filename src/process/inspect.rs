@@ -12,6 +12,9 @@ use nix::unistd::Pid;
 use procfs::FromRead;
 use procfs::process::{FDTarget, LimitValue, Process, Stat};
 
+const PF_EXITING: u32 = 0x4;
+const PF_IO_WORKER: u32 = 0x10;
+
 pub fn stat(pid: Pid) -> Option<Stat> {
     process(pid)?.stat().ok()
 }
@@ -47,15 +50,20 @@ pub fn children(pid: Pid) -> Vec<Pid> {
         .collect()
 }
 
+fn thread_stats(pid: Pid) -> impl Iterator<Item = Stat> {
+    let tasks = process(pid).and_then(|process| process.tasks().ok());
+    let tasks = tasks.into_iter().flatten().flatten();
+    tasks.filter_map(|task| task.stat().ok())
+}
+
 /// Whether no thread of the process can run.
 pub fn is_stopped(pid: Pid) -> bool {
-    let tasks = process(pid).and_then(|process| process.tasks().ok());
-    let mut states = tasks
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|task| task.stat().ok());
-    states.all(|stat| matches!(stat.state, 'T' | 't' | 'Z' | 'X'))
+    thread_stats(pid).all(|stat| matches!(stat.state, 'T' | 't' | 'Z' | 'X'))
+}
+
+/// Whether a thread of the process is in a wait that no signal ends.
+pub fn is_blocked(pid: Pid) -> bool {
+    thread_stats(pid).any(|stat| stat.state == 'D')
 }
 
 /// The threads that run the process's own code.
@@ -69,12 +77,22 @@ pub fn live_threads(pid: Pid) -> impl Iterator<Item = Pid> {
 
 /// Whether the thread has not begun to exit, and is not one of io_uring's workers.
 pub fn is_live(thread: Pid) -> bool {
-    const PF_EXITING: u32 = 0x4;
-    const PF_IO_WORKER: u32 = 0x10;
+    thread_is(thread, |stat| stat.flags & (PF_EXITING | PF_IO_WORKER) == 0)
+}
+
+/// Whether the thread has not finished exiting, and is not one of io_uring's workers.
+pub fn may_use_memory(thread: Pid) -> bool {
+    thread_is(thread, |stat| {
+        stat.flags & PF_IO_WORKER == 0 && !matches!(stat.state, 'Z' | 'X')
+    })
+}
+
+/// In doubt, true of a thread that exists.
+fn thread_is(thread: Pid, test: fn(Stat) -> bool) -> bool {
     // Under the thread's id alone, the kernel would add up the times of all threads.
     let path = format!("/proc/{thread}/task/{thread}/stat");
     match Stat::from_file(&path) {
-        Ok(stat) => stat.flags & (PF_EXITING | PF_IO_WORKER) == 0,
+        Ok(stat) => test(stat),
         // zso may only be short of descriptors.
         Err(_) => Path::new(&path).exists(),
     }
@@ -184,7 +202,7 @@ fn read(path: impl AsRef<Path>) -> io::Result<String> {
     Ok(text)
 }
 
-fn fdinfo(pid: Pid, fd: RawFd) -> io::Result<String> {
+pub fn fdinfo(pid: Pid, fd: RawFd) -> io::Result<String> {
     read(format!("/proc/{pid}/fdinfo/{fd}"))
 }
 
@@ -249,7 +267,7 @@ pub fn ring_has_socket(pid: Pid, ring: RawFd, inodes: &[u64]) -> bool {
 }
 
 /// The word after `name`, with or without a space between.
-fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+pub fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     let mut words = text.split_whitespace();
     match words.find_map(|word| word.strip_prefix(name))? {
         "" => words.next(),

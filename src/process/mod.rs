@@ -3,6 +3,7 @@
 mod adopt;
 mod caller;
 mod check_connects;
+mod hibernate;
 mod inject;
 mod inspect;
 mod launch;
@@ -14,16 +15,19 @@ mod seize;
 mod stdio;
 #[cfg(test)]
 mod tests;
+mod thaw;
 mod tracker;
 mod tree;
 
 pub use adopt::{Adopter, BindEvent, Offer};
 pub use caller::SocketName;
 pub use check_connects::CheckConnects;
+pub use hibernate::{Hibernation, HibernationEvent, check_hibernation};
 pub use launch::{Launch, as_app, credentials, env_from_file, fingerprint};
 pub use leftovers::clear_leftovers;
 pub use mover::{ListenerSwap, move_listeners};
 pub use notify::{Notification, NotifySocket};
 pub use stdio::{allow_reopening, endless_input};
+pub use thaw::Thaw;
 pub use tracker::{ChildExit, Exit, Gone, ProcessTracker, Tag};
 pub use tree::{HeldSocket, Tree};

@@ -19,18 +19,22 @@ use crate::sys::ptrace::{self, Stop, Tracee};
 /// Runs `trace` on a thread of its own. A seized thread that never stops, such as the parent
 /// of a `vfork`, cannot be detached: only its tracer's end frees it.
 pub fn as_tracer(trace: impl FnOnce() -> anyhow::Result<()> + Send) -> anyhow::Result<()> {
+    thread::scope(|scope| {
+        let trace = || become_tracer().and_then(|()| trace());
+        let tracer = thread::Builder::new().spawn_scoped(scope, trace)?;
+        tracer.join().expect("it cannot panic")
+    })
+}
+
+/// For a thread that ends when its tracing is done.
+pub fn become_tracer() -> anyhow::Result<()> {
     ensure!(
         ptrace::IS_SUPPORTED,
         "zso cannot do that on this architecture"
     );
-    thread::scope(|scope| {
-        let tracer = thread::Builder::new().spawn_scoped(scope, || {
-            // The default would add 50 µs to each pause in `next_stop`.
-            let _ = prctl::set_timerslack(1);
-            trace()
-        })?;
-        tracer.join().expect("it cannot panic")
-    })
+    // The default would add 50 µs to each pause in `next_stop`.
+    let _ = prctl::set_timerslack(1);
+    Ok(())
 }
 
 /// A process whose threads all stand still until this is dropped.
@@ -68,6 +72,15 @@ impl Seized {
     /// One of its threads. The first may have exited, and /proc then shows little under `pid`.
     pub fn thread(&self) -> Tracee {
         self.threads[0]
+    }
+
+    pub fn thread_ids(&self) -> impl Iterator<Item = Pid> {
+        self.threads.iter().map(|thread| thread.0)
+    }
+
+    /// For each thread, since the kernel lets them go one by one.
+    pub fn kill_on_exit(&self) -> io::Result<()> {
+        (self.threads.iter()).try_for_each(|thread| thread.kill_on_exit())
     }
 
     /// Nothing else ends a stop.

@@ -9,11 +9,12 @@ use std::sync::LazyLock;
 use super::counters::{BOUNDS, Count};
 use super::{AppSnapshot, AppState, Snapshot, StopReason};
 
-const STATES: [AppState; 7] = [
+const STATES: [AppState; 8] = [
     AppState::Asleep,
     AppState::Starting,
     AppState::Running,
     AppState::Frozen,
+    AppState::Hibernated,
     AppState::Draining,
     AppState::Failing,
     AppState::Stopped,
@@ -51,7 +52,7 @@ enum Shape {
     StartTimes,
 }
 
-const METRICS: [Metric; 10] = [
+const METRICS: [Metric; 11] = [
     Metric {
         name: "zso_app_state",
         help: "1 for the state that the app is in, 0 for the others.",
@@ -101,6 +102,11 @@ const METRICS: [Metric; 10] = [
         name: "zso_app_memory_bytes",
         help: "The proportional set size of the app's processes.",
         shape: Shape::Gauge(|app| app.memory_bytes),
+    },
+    Metric {
+        name: "zso_app_hibernated_bytes",
+        help: "The memory that a hibernated app has on disk.",
+        shape: Shape::Gauge(|app| app.hibernated_bytes),
     },
 ];
 

@@ -53,6 +53,7 @@ pub enum Command {
     Wake,
     /// Wake it, and keep it awake for this long.
     WakeFor(Duration),
+    Hibernate,
     Sleep {
         now: bool,
     },

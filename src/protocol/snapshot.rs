@@ -41,6 +41,9 @@ pub struct AppSnapshot {
     pub open: u64,
     pub queued: u64,
     pub memory_bytes: u64,
+    /// The memory that it has on disk.
+    #[serde(default)]
+    pub hibernated_bytes: u64,
     pub breaker: BreakerState,
     pub last_stop: Option<StopReason>,
     pub last_error: Option<String>,

@@ -11,6 +11,7 @@ pub enum AppState {
     Starting,
     Running,
     Frozen,
+    Hibernated,
     Draining,
     Failing,
     Stopped,

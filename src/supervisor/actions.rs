@@ -104,12 +104,12 @@ impl Effects<'_> {
             Action::Freeze(lane) => on!(lane, it => {
                 it.freeze(cx);
                 app.watch_lane(lane, cx);
-                app.bound.log(Level::Info, "frozen until its next client", cx);
             }),
-            Action::Resume(lane) => on!(lane, it => if it.resume() {
+            Action::Resume(lane) => on!(lane, it => if it.resume(cx) {
                 app.watch_lane(lane, cx);
-                app.bound.log(Level::Info, "thawed", cx);
             }),
+            Action::Hibernate(lane) => on!(lane, it => it.hibernate(&app.bound, cx)),
+            Action::Restore(lane) => on!(lane, it => it.restore()),
             Action::Signal(lane) => on!(lane, it => it.signal(&mut app.bound, jobs, conns, cx)),
             Action::Remind(lane) => on!(lane, it => it.repeat_signal(&app.bound, cx)),
             Action::Kill(lane) => on!(lane, it => it.kill(&mut app.bound, jobs, conns, cx)),
@@ -251,7 +251,36 @@ impl Effects<'_> {
                     .set_error(Level::Warn, messages::killed(settings), cx)
                     .last_lines = lines;
             }
-            (LogEvent::Ready { .. } | LogEvent::Failed(_) | LogEvent::Killed, None) => {}
+            (
+                LogEvent::Hibernated {
+                    bytes,
+                    after,
+                    gave_way,
+                },
+                Some(instance),
+            ) => {
+                let why = cx.stats.get_mut(id).gave_way.take().filter(|_| gave_way);
+                bound.log(
+                    Level::Info,
+                    messages::hibernated(bytes, after, why.as_deref()),
+                    cx,
+                );
+                let outcome = format!("hibernated{}", instance.handle().with_pid(cx));
+                (cx.events).announce(Milestone::Hibernated(instance.id(), Ok(outcome)));
+            }
+            (
+                LogEvent::Ready { .. }
+                | LogEvent::Failed(_)
+                | LogEvent::Killed
+                | LogEvent::Hibernated { .. },
+                None,
+            ) => {}
+            (LogEvent::Frozen, _) => bound.log(Level::Info, "frozen until its next client", cx),
+            (LogEvent::Thawed, _) => bound.log(Level::Info, "thawed", cx),
+            (LogEvent::Restored { after }, _) => {
+                let line = format!("woke from hibernation in {}", human(after));
+                bound.log(Level::Info, line, cx)
+            }
             (LogEvent::Unserved { address }, _) => {
                 let error = messages::unserved(&bound.listeners[address].address(), settings);
                 bound.set_error(Level::Warn, error, cx);

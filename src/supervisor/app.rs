@@ -150,7 +150,10 @@ impl ManagedApp {
                 Ok(nameless) if !nameless.contains(&front) => {}
                 Ok(_) => {
                     is_reachable = false;
-                    if matches!(self.state(), AppState::Running | AppState::Frozen) {
+                    if matches!(
+                        self.state(),
+                        AppState::Running | AppState::Frozen | AppState::Hibernated
+                    ) {
                         let error = format!("{address} was deleted, so the app is restarted");
                         self.bound.set_error_once(Level::Warn, error, cx);
                         cx.events

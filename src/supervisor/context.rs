@@ -18,7 +18,7 @@ use super::state_dir::StateDir;
 use super::stats::Stats;
 use super::worker::Worker;
 use crate::listen::{Diag, FdStore, SocketTable};
-use crate::process::ProcessTracker;
+use crate::process::{HibernationEvent, ProcessTracker};
 use crate::protocol::Snapshot;
 use crate::serve::CopyBuffer;
 use crate::state::Logs;
@@ -58,6 +58,7 @@ pub enum Finished {
     /// Whether the file of routes has changed.
     Routes(Result<bool, String>),
     Move(InstanceId, anyhow::Result<()>),
+    Hibernation(InstanceId, HibernationEvent),
 }
 
 pub type Variables = Vec<(String, String)>;

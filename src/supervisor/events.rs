@@ -10,6 +10,8 @@ use crate::protocol::Lane;
 pub enum Milestone {
     /// The instance is ready, or has failed to start.
     Started(InstanceId, Result<String, String>),
+    /// The instance has hibernated, or cannot.
+    Hibernated(InstanceId, Result<String, String>),
     /// An instance of the app has ended.
     Ended(AppId),
     /// The start of this app, or of any, will not come, for this reason.

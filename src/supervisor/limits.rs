@@ -152,7 +152,7 @@ fn enforce(decision: FleetDecision<AppId>, apps: &Apps, cx: &mut Context) -> Opt
             let app = apps.get(id)?;
             let level = match blocked_by {
                 BlockedBy::MaxStarting => Level::Debug,
-                BlockedBy::Limit(_) | BlockedBy::Holder(_) => Level::Info,
+                BlockedBy::Limit(_) | BlockedBy::Holder(_) | BlockedBy::Stops => Level::Info,
             };
             app.bound.log(
                 level,
@@ -221,6 +221,7 @@ fn log_all(level: Level, line: &str, apps: &Apps, cx: &Context) -> Option<()> {
 fn describe(blocked_by: BlockedBy<AppId>, app: &ManagedApp, apps: &Apps) -> String {
     match blocked_by {
         BlockedBy::MaxStarting => "its turn to start (maxStarting)".to_owned(),
+        BlockedBy::Stops => "other apps to stop, since it needs its memory back to stop".to_owned(),
         BlockedBy::Limit(limit) => format!("room ({})", key(limit)),
         BlockedBy::Holder(holder) => format!("{}, held by {}", group(app), apps.name(holder)),
     }

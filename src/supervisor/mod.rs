@@ -281,6 +281,7 @@ impl Supervisor {
                     engine.arbiter.measure(app, &mut engine.cx);
                 }
             }
+            Timer::Thaw(id) => engine.each_instance(id, Instance::advance_thaw),
             Timer::Offline(id) => {
                 let is_stopping = self.shutdown.shutdown_mode().is_some();
                 engine.with_app(id, |it| {
@@ -339,6 +340,11 @@ impl Supervisor {
                 self.trim = TrimState::AfterReload;
             }
             Finished::Routes(result) => self.reloader.routes.on_written(result),
+            Finished::Hibernation(id, event) => {
+                if let Some((instance, app)) = engine.apps.instance_mut(id) {
+                    instance.on_hibernation(event, app, &mut engine.cx);
+                }
+            }
             Finished::Move(id, result) => {
                 // The policy has to hear all that was said of the old lane first.
                 engine.apps.count_arrivals(&mut engine.cx);

@@ -43,6 +43,7 @@ pub enum Timer {
     Io(Io),
     Policy(AppId),
     Memory(AppId),
+    Thaw(AppId),
     /// The end of `offlineDelay` for one app.
     Offline(AppId),
     Commands,

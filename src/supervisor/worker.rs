@@ -12,8 +12,9 @@ type Task<T> = Box<dyn FnOnce() -> T + Send>;
 pub struct Worker<T> {
     tasks: Sender<Task<T>>,
     queue: Arc<Mutex<Receiver<Task<T>>>>,
-    outbox: Sender<T>,
-    results: Receiver<T>,
+    /// With whether it is a task's result.
+    outbox: Sender<(T, bool)>,
+    results: Receiver<(T, bool)>,
     waker: Arc<Waker>,
     threads: usize,
     most_threads: usize,
@@ -50,8 +51,20 @@ impl<T: Send + 'static> Worker<T> {
             return self.submit(task).expect("there is a thread");
         }
         self.unfinished += 1;
-        self.outbox.send(task()).expect("it has the results");
+        self.outbox
+            .send((task(), true))
+            .expect("it has the results");
         let _ = self.waker.wake();
+    }
+
+    /// For a thread that lasts and has several things to tell. They come out with the results.
+    pub fn mailbox(&self) -> impl Fn(T) + Send + use<T> {
+        let (outbox, waker) = (self.outbox.clone(), self.waker.clone());
+        move |message| {
+            if outbox.send((message, false)).is_ok() {
+                let _ = waker.wake();
+            }
+        }
     }
 
     fn find_thread(&mut self) -> io::Result<()> {
@@ -70,7 +83,7 @@ impl<T: Send + 'static> Worker<T> {
         let next = move || queue.lock().ok()?.recv().ok();
         let work = move || {
             while let Some(task) = next() {
-                if outbox.send(task()).is_ok() {
+                if outbox.send((task(), true)).is_ok() {
                     let _ = waker.wake();
                 }
             }
@@ -79,8 +92,8 @@ impl<T: Send + 'static> Worker<T> {
     }
 
     pub fn next_result(&mut self) -> Option<T> {
-        let result = self.results.try_recv().ok()?;
-        self.unfinished -= 1;
+        let (result, is_of_task) = self.results.try_recv().ok()?;
+        self.unfinished -= usize::from(is_of_task);
         Some(result)
     }
 }

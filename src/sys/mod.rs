@@ -8,6 +8,7 @@ pub mod descriptors;
 pub mod heap;
 pub mod inherit;
 mod locks_limit;
+pub mod mapping;
 pub mod process;
 pub mod ptrace;
 pub mod seccomp;

@@ -12,6 +12,7 @@ use std::process::Command;
 use std::thread;
 
 use nix::sys::signal::Signal;
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::unistd::geteuid;
 use tempfile::TempDir;
 
@@ -73,7 +74,11 @@ impl Project {
     }
 
     fn of(user: Option<u32>) -> Project {
-        let temp = std::env::temp_dir().canonicalize().unwrap();
+        let mut temp = std::env::temp_dir().canonicalize().unwrap();
+        // Hibernation needs a disk.
+        if statfs(&temp).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC) {
+            temp = "/var/tmp".into();
+        }
         let project = Project {
             root: TempDir::with_prefix_in("zso-test-", temp).unwrap(),
             user,

@@ -17,6 +17,8 @@ pub struct AppStatus {
     pub open: u64,
     pub queued: u64,
     pub memory_bytes: u64,
+    #[serde(default)]
+    pub hibernated_bytes: u64,
     pub breaker: String,
     pub last_stop: Option<String>,
     pub last_error: Option<String>,

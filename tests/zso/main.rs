@@ -24,6 +24,8 @@ mod freezing;
 mod graceful;
 mod handoff;
 mod health;
+mod hibernation;
+mod hibernation_faults;
 mod hooks;
 mod idle;
 mod import;

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
+
 use super::table::{memory, style_of};
 use crate::cli::output::{BOLD, DIM};
 use crate::config;
@@ -22,6 +24,7 @@ pub fn render(app: &AppSnapshot) -> String {
         "{} in all, {} open, {} queued",
         app.connections, app.open, app.queued
     );
+    let on_disk = (app.hibernated_bytes > 0).then_some(ByteSize(app.hibernated_bytes));
     let breaker = (app.breaker != BreakerState::Closed).then_some(app.breaker);
     let instances = app.instances.iter().map(|instance| {
         let pid = instance
@@ -40,6 +43,7 @@ pub fn render(app: &AppSnapshot) -> String {
         row("says", details.status),
         row("up for", uptime.map(Duration::from_secs).map(config::human)),
         row("memory", memory(app)),
+        row("on disk", on_disk),
         row("woken by", details.woken_by),
         row("kept awake by", details.kept_awake_by),
         ("also bound", details.other_ports.join("\n")),

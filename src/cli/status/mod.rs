@@ -106,6 +106,7 @@ fn offline_app(app: &AppConfig, details: bool) -> AppSnapshot {
         open: 0,
         queued: 0,
         memory_bytes: 0,
+        hibernated_bytes: 0,
         breaker: BreakerState::Closed,
         last_stop: None,
         last_error: None,

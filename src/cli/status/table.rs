@@ -196,7 +196,7 @@ fn shorten(text: &str, width: usize) -> String {
 
 pub fn style_of(state: AppState) -> Style {
     match state {
-        AppState::Running | AppState::Frozen => GREEN,
+        AppState::Running | AppState::Frozen | AppState::Hibernated => GREEN,
         AppState::Starting | AppState::Draining | AppState::Stopped => YELLOW,
         AppState::Failing => RED,
         AppState::Asleep | AppState::Offline => DIM,
@@ -219,6 +219,7 @@ pub fn example(name: &str) -> AppSnapshot {
         open: 2,
         queued: 0,
         memory_bytes: 40 << 20,
+        hibernated_bytes: 0,
         breaker: crate::protocol::BreakerState::Closed,
         last_stop: Some(crate::protocol::StopReason::MaxRequests),
         last_error: None,

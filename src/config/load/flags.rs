@@ -26,6 +26,11 @@ pub struct Flags {
     #[arg(allow_negative_numbers = true)]
     pub idle_timeout: Option<String>,
 
+    /// Move the app's memory to disk this long after its last connection closed
+    #[arg(long, value_name = "TIME", requires = "listen")]
+    #[arg(allow_negative_numbers = true)]
+    pub hibernate_after: Option<String>,
+
     /// Replace the app after this many connections
     #[arg(long, value_name = "N", requires = "listen")]
     #[arg(allow_negative_numbers = true)]
@@ -62,6 +67,11 @@ pub fn from_flags<'a>(flags: &'a Flags, dir: &Path) -> Result<Config, Error> {
             "--idle-timeout",
             "idleTimeout",
             optional(&flags.idle_timeout),
+        ),
+        (
+            "--hibernate-after",
+            "hibernateAfter",
+            optional(&flags.hibernate_after),
         ),
         (
             "--max-requests",

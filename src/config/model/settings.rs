@@ -48,6 +48,7 @@ pub struct Settings {
     pub quiet_timeout: Option<Duration>,
     pub busy: Option<CommandLine>,
     pub freeze_after: Option<Duration>,
+    pub hibernate_after: Option<Duration>,
     pub max_requests: Option<NonZeroU64>,
     pub max_memory: Option<NonZeroU64>,
     pub max_age: Option<Duration>,
@@ -96,6 +97,7 @@ impl Default for Settings {
             quiet_timeout: None,
             busy: None,
             freeze_after: None,
+            hibernate_after: None,
             max_requests: None,
             max_memory: None,
             max_age: None,
@@ -122,6 +124,11 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// A `stopCommand` is the sign of a server that zso's own processes only stand for.
+    pub fn may_hibernate(&self) -> bool {
+        self.handoff != Handoff::Connection && self.stop_command.is_none()
+    }
+
     pub fn hook(&self, hook: Hook) -> Option<&CommandLine> {
         self.hooks
             .iter()

@@ -174,6 +174,8 @@ pub static KEYS: &[AppKey] = &[
     value::optional_command, shown },
     timeout! { "freezeAfter", freeze_after, "off", Some(requirements::OWN_SERVER),
     "Suspend the app once it has had no connection for this long." },
+    timeout! { "hibernateAfter", hibernate_after, "off", Some(requirements::HIBERNATION),
+    "Move the app's memory to disk once it has had no connection for this long." },
     key! { "maxRequests", max_requests, ValueType::Count, Literal("off"), Some(requirements::SERVER),
     "Recycle an instance once it has had this many connections.",
     |value| value::count(value, u64::MAX).map(NonZeroU64::new), |count| or_off(shown(count)) },

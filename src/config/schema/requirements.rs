@@ -38,6 +38,10 @@ pub const OWN_SERVER: Requirement = Requirement {
     what: "a server among zso's own processes, so neither handoff \"connection\" nor \"proxy\" with a stopCommand",
     is_met: |app| (SERVER.is_met)(app) && !app.settings.is_external(),
 };
+pub const HIBERNATION: Requirement = Requirement {
+    what: "a server among zso's own processes, so neither handoff \"connection\" nor a stopCommand",
+    is_met: |app| app.settings.may_hibernate(),
+};
 pub const PROXY: Requirement = Requirement {
     what: "handoff = \"proxy\"",
     is_met: |app| app.settings.handoff == Handoff::Proxy,

@@ -8,6 +8,7 @@ mod advance_instances;
 mod handover;
 mod holds;
 mod provision;
+mod restore;
 
 use std::time::{Duration, Instant};
 
@@ -183,19 +184,25 @@ impl AppPolicy {
         let starting = lifecycle
             .all()
             .find(|instance| instance.state() == AppState::Starting);
+        let residence =
+            (lifecycle.all().next()).map_or(Default::default(), InstancePolicy::residence);
+        let in_memory = || lifecycle.all().filter(|_| residence.takes_room());
         let awake = lifecycle.all().next().is_some() || lifecycle.cleaning > 0;
         let is_kept = settings.keep_awake || lifecycle.hold() != Hold::None;
         AppSummary {
             awake,
+            residence,
             is_kept: awake && is_kept,
             is_needed: lifecycle.start_request().is_some() && lifecycle.need != Need::default(),
-            staying: staying().any(|instance| !instance.is_asked_to_yield()),
+            staying: staying()
+                .any(|instance| !instance.is_asked_to_yield() && !instance.is_saving()),
             ends_turn: lifecycle.all().any(InstancePolicy::ends_turn),
             starting_since: starting.map(|instance| instance.began),
             last_active: settled
                 .filter(|instance| !is_kept && !instance.is_busy())
+                .filter(|instance| residence.takes_room() && !instance.is_saving())
                 .map(InstancePolicy::last_active),
-            memory: lifecycle.all().map(|instance| instance.memory).sum(),
+            memory: in_memory().map(|instance| instance.memory).sum(),
             lease_state: staying().filter_map(InstancePolicy::lease_state).max(),
             start_request: lifecycle.start_request(),
         }
@@ -267,6 +274,24 @@ impl AppPolicy {
     /// Whether its `busy` command last said so.
     pub fn is_busy(&self) -> bool {
         self.lifecycle.all().any(InstancePolicy::is_busy)
+    }
+
+    /// Whether its memory is on disk, or on its way there or back.
+    pub fn is_hibernating(&self) -> bool {
+        self.lifecycle.is_hibernating()
+    }
+
+    /// Whether it has hibernated, and nobody wants it back.
+    pub fn is_on_disk(&self) -> bool {
+        self.lifecycle.all().any(InstancePolicy::is_on_disk)
+    }
+
+    pub fn is_asked_to_hibernate(&self) -> bool {
+        (self.lifecycle.all()).any(InstancePolicy::is_asked_to_hibernate)
+    }
+
+    pub fn hibernated_bytes(&self) -> u64 {
+        (self.lifecycle.all().map(InstancePolicy::hibernated_bytes)).sum()
     }
 
     pub fn breaker(&self) -> BreakerState {
@@ -358,9 +383,13 @@ impl Lifecycle {
                 for lane in Lane::BOTH {
                     self.advance_instances(lane, &observation, cx);
                 }
-                self.hand_over(&observation, cx);
-                self.provision(&observation, had_instance, cx);
-                self.seal(&observation, cx);
+                if self.is_hibernating() {
+                    self.restore_if_wanted(&observation, cx);
+                } else {
+                    self.hand_over(&observation, cx);
+                    self.provision(&observation, had_instance, cx);
+                    self.seal(&observation, cx);
+                }
                 return false;
             }
         }
@@ -378,6 +407,9 @@ impl Lifecycle {
                 self.request_stop(stop_request(now, StopMode::Firm), cx);
             }
             Command::Sleep { now } => self.sleep(stop_request(now, StopMode::Firm).gently(), cx),
+            Command::Hibernate => {
+                (self.all_mut()).for_each(|instance| instance.ask_to_hibernate(cx))
+            }
             Command::Wake | Command::Restart { .. } if !self.is_serving() => {}
             Command::WakeFor(_) if !self.is_serving() => {}
             Command::WakeFor(time) => {
@@ -389,6 +421,7 @@ impl Lifecycle {
                 self.breaker.end_cooldown(cx.now);
                 for instance in self.all_mut() {
                     instance.touch(cx);
+                    instance.cancel_hibernation();
                     // The user waits for the next instance, so this one must not come back.
                     if instance
                         .stop_request

@@ -144,7 +144,7 @@ impl Lifecycle {
         !self.is_out_of_service() && !self.breaker.is_cooling(now)
     }
 
-    fn set_start_request(&mut self, start_request: Option<StartRequest>) {
+    pub(super) fn set_start_request(&mut self, start_request: Option<StartRequest>) {
         if start_request.is_some() || self.awake_state.is_some() {
             self.awake_state.get_or_insert_default().start_request = start_request;
         }

@@ -6,7 +6,7 @@ pub enum FleetCommand {
     Start,
     /// The clients that wait get the fallback.
     Refuse,
-    /// Stop, if idle.
+    /// Hibernate or stop, if idle.
     Yield,
     /// Finish the clients that you have, and stop.
     EndTurn,
@@ -31,6 +31,8 @@ pub enum BlockedBy<Id> {
     Limit(Limit),
     /// This app has its `exclusive` name, or is next to.
     Holder(Id),
+    /// It needs its memory back to stop, and other apps that are stopping have that memory.
+    Stops,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

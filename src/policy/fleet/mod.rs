@@ -1,11 +1,12 @@
 //! The decisions between apps: who may start, who gives way, and who is evicted.
 //!
-//! The fleet knows only the apps that are awake or want to be, so while all sleep it is empty
-//! and has no deadline.
+//! The fleet knows only the apps that have an instance or want one. While all sleep or hibernate,
+//! it has no deadline.
 
 mod decision;
 mod idle_apps;
 mod preservation;
+mod restores;
 mod room;
 
 use std::collections::BTreeMap;
@@ -29,6 +30,7 @@ pub struct AppSummary {
     pub(super) is_kept: bool,
     /// It wants to start for an app that needs it, and that app's room includes it.
     pub(super) is_needed: bool,
+    pub(super) residence: Residence,
     /// It has an instance that is not on its way out.
     pub(super) staying: bool,
     /// It is giving up its turn under `exclusive`, and could still keep it.
@@ -41,7 +43,30 @@ pub struct AppSummary {
     pub(super) start_request: Option<StartRequest>,
 }
 
-/// An app's request to start an instance.
+/// Where the memory of an app's instance is.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Residence {
+    #[default]
+    InMemory,
+    OnDisk,
+    /// On disk, and it needs these bytes back to be stopped.
+    AwaitsStop {
+        bytes: u64,
+    },
+    /// It has been given room for that, and has yet to read these bytes.
+    BackToStop {
+        bytes: u64,
+    },
+}
+
+impl Residence {
+    /// Whether it counts as running.
+    pub fn takes_room(self) -> bool {
+        matches!(self, Residence::InMemory | Residence::BackToStop { .. })
+    }
+}
+
+/// An app's request to start an instance, or to wake a hibernated one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct StartRequest {
     pub since: Instant,
@@ -121,9 +146,10 @@ impl<Id: Copy + Ord> Fleet<Id> {
             self.members.remove(&app);
         } else if let Some(member) = member {
             member.summary = summary;
-            member
-                .blocked_by
-                .take_if(|_| summary.start_request.is_none());
+            member.blocked_by.take_if(|blocked_by| match blocked_by {
+                BlockedBy::Stops => !matches!(summary.residence, Residence::AwaitsStop { .. }),
+                _ => summary.start_request.is_none(),
+            });
             if !Arc::ptr_eq(&member.settings, settings) {
                 member.settings = settings.clone();
             }
@@ -153,13 +179,16 @@ impl<Id: Copy + Ord> Fleet<Id> {
 
     fn next_reading(&self, now: Instant) -> Option<Instant> {
         let matters = self.limits.min_free_memory.is_some() || self.limits.max_load.is_some();
-        (matters && !self.members.is_empty())
+        let is_active = |member: &Member<Id>| {
+            member.summary.residence.takes_room() || member.summary.start_request.is_some()
+        };
+        (matters && self.members.values().any(is_active))
             .then(|| self.machine.map_or(now, |(at, _)| at + READING_PERIOD))
     }
 
     /// Whether `decide` needs a reading of the machine.
     pub fn wants_reading(&self, now: Instant) -> bool {
-        self.next_reading(now).is_some_and(|at| now >= at)
+        self.next_reading(now).is_some_and(|at| now >= at) || self.has_stops_to_admit()
     }
 
     pub fn decide(&mut self, now: Instant, reading: Option<Machine>) -> Vec<FleetDecision<Id>> {
@@ -176,6 +205,7 @@ impl<Id: Copy + Ord> Fleet<Id> {
             &self.self_preservation,
             &mut decisions,
         );
+        self.admit_stops(&mut decisions);
         let retry = self.share_room(now, &mut decisions);
         self.review_at = earliest([
             hold_end,

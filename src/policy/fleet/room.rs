@@ -1,4 +1,4 @@
-//! Shares the machine out under `[limits]` and `exclusive`. Only idle apps are stopped for a
+//! Shares the machine out under `[limits]` and `exclusive`. Only idle apps give way for a
 //! limit, the least important and longest idle first.
 //!
 //! An app gets room together with those that it needs, so that none of them waits for the others'
@@ -24,8 +24,12 @@ const RETRY: Duration = Duration::from_millis(100);
 const MARGIN: f64 = 0.1;
 
 impl<Id> Member<Id> {
+    fn is_running(&self) -> bool {
+        self.summary.awake && self.summary.residence.takes_room()
+    }
+
     fn has_room(&self) -> bool {
-        self.summary.awake
+        self.is_running()
             || self.summary.is_needed
             || self
                 .summary
@@ -33,8 +37,8 @@ impl<Id> Member<Id> {
                 .is_some_and(|start_request| start_request.incumbent)
     }
 
-    fn is_leaving(&self) -> bool {
-        self.summary.awake && !self.summary.staying && self.summary.start_request.is_none()
+    pub(super) fn is_leaving(&self) -> bool {
+        self.is_running() && !self.summary.staying && self.summary.start_request.is_none()
     }
 
     fn has_timed_out(&self, start_request: StartRequest, now: Instant) -> bool {
@@ -147,6 +151,8 @@ impl<Id: Copy + Ord> Fleet<Id> {
             let is_own_shortage = running > 0
                 && running + missing.len() == group.len()
                 && self.shortage != Some(Limit::MaxLoad);
+            // A wake from hibernation is no start.
+            let takes_slot = takes_slot(&settings) && member.summary.residence.takes_room();
             let holder = settings
                 .exclusive
                 .as_ref()
@@ -200,11 +206,11 @@ impl<Id: Copy + Ord> Fleet<Id> {
             } else {
                 running += missing.len();
                 admitted.extend(missing);
-                if takes_slot(&settings) && starting >= max_starting && !is_needed {
+                if takes_slot && starting >= max_starting && !is_needed {
                     // Its room is kept for it meanwhile.
                     (BlockedBy::MaxStarting, true)
                 } else {
-                    starting += usize::from(takes_slot(&settings));
+                    starting += usize::from(takes_slot);
                     if Some(app) == preferred {
                         self.favoured_at = Some(now);
                     }
@@ -267,8 +273,8 @@ impl<Id: Copy + Ord> Fleet<Id> {
         self.shed = self
             .shed
             .and_then(|(app, at)| match self.members.get(&app) {
-                Some(member) if member.summary.staying => None,
-                Some(member) if member.summary.awake => Some((app, now)),
+                Some(member) if member.is_running() && member.summary.staying => None,
+                Some(member) if member.is_running() => Some((app, now)),
                 Some(_) | None => (now < at + READING_PERIOD).then_some((app, at)),
             });
         self.shed.is_some()

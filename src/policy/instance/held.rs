@@ -12,7 +12,7 @@ use crate::protocol::Connection;
 impl InstancePolicy {
     pub(in crate::policy) fn set_hold(&mut self, hold: Hold, cx: &mut PolicyContext<'_>) {
         if hold == Hold::Running && self.hold != hold {
-            self.thaw(cx);
+            self.thaw_for_client(cx);
         }
         self.hold = hold;
         self.asked_to_yield &= hold == Hold::None;

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Announcement, InstancePolicy, Phase};
+use super::{Announcement, InstancePolicy, Phase, RestoreFor};
 use crate::config::{Hook, Settings};
 use crate::policy::drain::{Drain, Progress};
 use crate::policy::history::Clients;
@@ -40,6 +40,9 @@ impl InstancePolicy {
             self.phase = Phase::Running;
         }
         (self.stop_request, self.drain) = (None, None);
+        if self.restore_for() == Some(RestoreFor::Stop) {
+            self.stay_hibernated();
+        }
         // One that is pending is taken back when it has been made.
         if self.announcement == Announcement::Made {
             self.announced(cx);
@@ -76,7 +79,7 @@ impl InstancePolicy {
     pub fn leave(&mut self, alone: bool, cx: &mut PolicyContext<'_>) {
         let Some(stop_request) = self
             .stop_request
-            .filter(|_| !self.is_leaving() && !self.is_moving())
+            .filter(|_| !self.is_leaving() && !self.is_moving() && !self.is_hibernating())
         else {
             return;
         };
@@ -101,7 +104,7 @@ impl InstancePolicy {
         cx.steer_away_from(self.lane);
         drain.begin_attempt(cx.last_steered_to(self.lane), cx.now);
         self.stay();
-        self.phase = Phase::Draining;
+        (self.phase, self.hibernation.is_back_to_stop) = (Phase::Draining, false);
         if stop_request.mode == StopMode::IfIdle {
             self.suspend(cx);
         } else {
@@ -307,6 +310,16 @@ impl InstancePolicy {
                 killed: false,
             };
         }
+    }
+
+    pub(super) fn kill_at_once(&mut self, cx: &mut PolicyContext<'_>) {
+        cx.steer_away_from(self.lane);
+        self.phase = Phase::Stopping {
+            since: cx.now,
+            remind_after: None,
+            killed: true,
+        };
+        cx.act(Action::Kill(self.lane));
     }
 
     pub(super) fn observe_stopping(&mut self, cx: &mut PolicyContext<'_>) {

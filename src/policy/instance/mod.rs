@@ -1,9 +1,10 @@
 //! The life of one instance, from its start to the end of its last process.
 //!
-//! This file has its phases and what each event does to them. `starting`, `running`
+//! This file has its phases and what each event does to them. `starting`, `running`, `dormant`
 //! and `leaving` say what an observation does in each phase, `moving` takes it to the other lane,
 //! and `failures` finds its failures.
 
+mod dormant;
 mod failures;
 mod held;
 mod leaving;
@@ -13,6 +14,8 @@ mod starting;
 
 use std::time::{Duration, Instant};
 
+pub use self::dormant::RestoreFor;
+use self::dormant::{Hibernation, Stage};
 use super::busy::Busy;
 use super::drain::Drain;
 use super::history::Handshakes;
@@ -22,9 +25,7 @@ use super::needs::Hold;
 use super::recycle::{LONGEST_BATCH, Recycle};
 use super::stall::Stall;
 use super::stop_request::{StopMode, StopRequest};
-use super::{
-    AcceptLimit, Action, Failure, InstanceEvent, LogEvent, PolicyContext, after, earliest,
-};
+use super::{AcceptLimit, Action, Failure, InstanceEvent, LogEvent, PolicyContext, earliest};
 use crate::config::Settings;
 use crate::protocol::{AppState, Lane, Observation, StopReason};
 
@@ -37,7 +38,8 @@ const POLL_QUIET: Duration = Duration::from_secs(5);
 enum Phase {
     Starting,
     Running,
-    Frozen,
+    /// Frozen or hibernated.
+    Dormant(Stage),
     /// New clients are steered away.
     Draining,
     /// The drain has ended, and the processes are told to stand still for a last observation.
@@ -116,6 +118,7 @@ pub struct InstancePolicy {
     occupied_until: Instant,
     /// No freeze is tried before this time.
     unfrozen_until: Instant,
+    hibernation: Hibernation,
     poll_queues_at: Instant,
     idle: Idle,
     hold: Hold,
@@ -146,7 +149,7 @@ impl InstancePolicy {
             {
                 AppState::Running
             }
-            Phase::Frozen => AppState::Frozen,
+            Phase::Dormant(_) => self.dormant_state(),
             Phase::Running
             | Phase::Draining
             | Phase::Suspending { .. }
@@ -161,7 +164,7 @@ impl InstancePolicy {
     /// Whether its drain has begun.
     pub fn is_leaving(&self) -> bool {
         match self.phase {
-            Phase::Starting | Phase::Running | Phase::Frozen => false,
+            Phase::Starting | Phase::Running | Phase::Dormant(_) => false,
             Phase::Draining | Phase::Suspending { .. } | Phase::Stopping { .. } => true,
         }
     }
@@ -169,10 +172,13 @@ impl InstancePolicy {
     /// Whether it could take a client now.
     pub fn can_accept(&self) -> bool {
         match self.phase {
-            Phase::Running | Phase::Frozen | Phase::Draining => {
+            Phase::Running | Phase::Dormant(Stage::Frozen) | Phase::Draining => {
                 self.is_ready() && self.abandoned_at.is_none()
             }
-            Phase::Starting | Phase::Suspending { .. } | Phase::Stopping { .. } => false,
+            Phase::Starting
+            | Phase::Dormant(_)
+            | Phase::Suspending { .. }
+            | Phase::Stopping { .. } => false,
         }
     }
 
@@ -182,7 +188,8 @@ impl InstancePolicy {
 
     /// Whether it is giving up its turn under `exclusive`, and could still keep it.
     pub fn ends_turn(&self) -> bool {
-        self.stop_request.is_some_and(StopRequest::ends_turn) && self.can_accept()
+        self.stop_request.is_some_and(StopRequest::ends_turn)
+            && (self.can_accept() || self.is_hibernating())
     }
 
     pub fn is_busy(&self) -> bool {
@@ -212,6 +219,8 @@ impl InstancePolicy {
         match event {
             InstanceEvent::Arrived { clients } => self.arrive(clients, cx),
             InstanceEvent::Suspended { all } => self.suspended(all, cx),
+            InstanceEvent::Saved { bytes } => self.on_saved(bytes, cx),
+            InstanceEvent::InMemory => self.on_in_memory(cx),
             InstanceEvent::Extend(time) => {
                 self.extended_to = self.extended_to.max(Some(cx.now + time))
             }
@@ -235,14 +244,15 @@ impl InstancePolicy {
             InstanceEvent::Stopping => self.stop_by_itself(cx),
             InstanceEvent::Announced => self.announced(cx),
         }
-        !matches!(
-            event,
-            InstanceEvent::Arrived { .. }
-                | InstanceEvent::Suspended { .. }
-                | InstanceEvent::Extend(_)
-                | InstanceEvent::Healthy(_)
-                | InstanceEvent::Memory { .. }
-        )
+        self.restore_for().is_some()
+            || !matches!(
+                event,
+                InstanceEvent::Arrived { .. }
+                    | InstanceEvent::Suspended { .. }
+                    | InstanceEvent::Extend(_)
+                    | InstanceEvent::Healthy(_)
+                    | InstanceEvent::Memory { .. }
+            )
     }
 
     /// Moves on by what an observation has shown. Returns why it ended, if no process is left.
@@ -267,7 +277,7 @@ impl InstancePolicy {
             cx.act(Action::Log(lane, LogEvent::Ended { reason, clients }));
             return Some(reason);
         }
-        if !self.is_stopping() && self.failure.is_none() {
+        if !self.is_stopping() && !self.is_hibernating() && self.failure.is_none() {
             self.observe_failures(connections, waiting, cx);
         }
 
@@ -278,7 +288,7 @@ impl InstancePolicy {
         match (&self.phase, connections) {
             (Phase::Starting, _) => self.observe_starting(cx),
             (Phase::Running, connections) => self.observe_running(connections, waiting, alone, cx),
-            (Phase::Frozen, _) => self.observe_frozen(cx),
+            (&Phase::Dormant(stage), _) => self.observe_dormant(stage, cx),
             (Phase::Draining, Some(connections)) => {
                 self.observe_draining(connections, observation, alone, last, cx)
             }
@@ -293,7 +303,9 @@ impl InstancePolicy {
         self.poll_queues_at = match self.phase {
             Phase::Starting => cx.backoff(self.began, POLL_STARTING),
             Phase::Running | Phase::Draining if waiting > 0 => cx.backoff(self.began, POLL_BUSY),
-            Phase::Running | Phase::Frozen | Phase::Draining => cx.backoff(self.began, POLL_QUIET),
+            Phase::Running | Phase::Dormant(_) | Phase::Draining => {
+                cx.backoff(self.began, POLL_QUIET)
+            }
             Phase::Suspending { since, .. } | Phase::Stopping { since, .. } => {
                 cx.backoff(since, POLL_BUSY)
             }
@@ -314,7 +326,7 @@ impl InstancePolicy {
             ]),
             Phase::Draining => earliest([failures, self.drain_at()]),
             Phase::Suspending { since, still, .. } => still.then_some(*since),
-            Phase::Frozen | Phase::Stopping { .. } => None,
+            Phase::Dormant(_) | Phase::Stopping { .. } => None,
         }
     }
 
@@ -323,10 +335,7 @@ impl InstancePolicy {
         let limit = match self.phase {
             Phase::Starting => self.start_deadline(settings),
             Phase::Running => self.lease.map(|lease| lease.deadline()),
-            Phase::Frozen => {
-                let idle = after(self.last_active(), self.stop_limit(idle_timeout(settings)));
-                return earliest([idle, after(self.began, settings.max_age)]);
-            }
+            Phase::Dormant(stage) => return self.dormant_deadline(stage, settings),
             Phase::Stopping {
                 since,
                 killed: false,

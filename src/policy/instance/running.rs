@@ -1,9 +1,9 @@
-//! An instance that serves: when it has been idle for long enough to freeze or stop, and when
+//! An instance that serves: when it has been idle for long enough to stop, and when
 //! it has served, grown or lived enough to be replaced.
 
 use std::time::{Duration, Instant};
 
-use super::{InstancePolicy, POLL_BUSY, POLL_QUIET, Phase, idle_timeout};
+use super::{InstancePolicy, POLL_BUSY, Phase, idle_timeout};
 use crate::config::Settings;
 use crate::policy::drain::Drain;
 use crate::policy::idle::Idle;
@@ -18,22 +18,17 @@ const DATAGRAM_WORK: Duration = Duration::from_millis(250);
 impl InstancePolicy {
     /// A client has been there, or a user wants the instance awake.
     pub fn touch(&mut self, cx: &mut PolicyContext<'_>) {
-        self.thaw(cx);
+        self.thaw_for_client(cx);
         self.idle = Idle::Active(cx.now);
         self.asked_to_yield = false;
         self.busy.outdate();
     }
 
-    pub(super) fn thaw(&mut self, cx: &mut PolicyContext<'_>) {
-        if let Phase::Frozen = self.phase {
-            (self.phase, self.poll_queues_at) = (Phase::Running, cx.now + POLL_BUSY);
-            cx.act(Action::Resume(self.lane));
-        }
-    }
-
     pub fn ask_to_yield(&mut self, cx: &mut PolicyContext<'_>) {
-        self.thaw(cx);
-        self.asked_to_yield = true;
+        if !self.can_hibernate(cx.settings) {
+            self.thaw(cx);
+        }
+        self.asked_to_yield = !self.is_hibernating();
     }
 
     pub fn is_asked_to_yield(&self) -> bool {
@@ -43,7 +38,9 @@ impl InstancePolicy {
     /// Requests its stop for a reason of zso's own, unless it has work.
     pub fn request_stop_if_free(&mut self, stop_request: StopRequest, cx: &mut PolicyContext<'_>) {
         self.thaw(cx);
+        // One that hibernates is asked when its drain has ended.
         if !self.is_ready()
+            || self.is_hibernating()
             || self
                 .busy
                 .is_free(stop_request.mode == StopMode::IfIdle, self.lane, cx)
@@ -137,6 +134,8 @@ impl InstancePolicy {
         if idle_for.is_none() {
             self.touch(cx);
         }
+        self.await_last_connection(cx);
+        let was_back_to_stop = std::mem::take(&mut self.hibernation.is_back_to_stop);
         let is_settled = self.stop_request.is_none() && cx.front() == self.lane;
         if is_settled {
             self.recycle.observe(connections, waiting, self.began, cx);
@@ -167,6 +166,8 @@ impl InstancePolicy {
                     .zip(idle_for)
                     .is_some_and(|(limit, idle)| idle >= limit)
         };
+        let can_hibernate =
+            self.can_hibernate(settings) && !connections.iter().any(|it| self.could_speak(it));
         if self.is_too_big(settings) {
             self.request_stop_if_free(
                 StopRequest::new(StopReason::MaxMemory, StopMode::Hurried),
@@ -176,28 +177,13 @@ impl InstancePolicy {
             self.recycle_now(cx);
         } else if has_idled(self.stop_limit(idle_timeout(settings))) {
             self.request_stop_if_free(StopRequest::new(StopReason::Idle, StopMode::IfIdle), cx);
-        } else if self.asked_to_yield && has_idled(Some(Duration::ZERO)) {
+        } else if self.asked_to_yield && !can_hibernate && has_idled(Some(Duration::ZERO)) {
             self.request_stop_if_free(StopRequest::new(StopReason::Pressure, StopMode::IfIdle), cx);
-        } else if has_idled(self.pause_limit(settings.freeze_after)) {
-            // A quiet connection could speak, and no signal would tell.
-            if connections.iter().any(|it| self.could_speak(it)) {
-                self.unfrozen_until = cx.now + POLL_QUIET;
-            } else if self.busy.is_free(true, self.lane, cx) {
-                (self.phase, self.lease) = (Phase::Frozen, None);
-                cx.act(Action::Freeze(self.lane));
-            }
+        } else if alone {
+            self.freeze_if_due(connections, idle_for, cx);
         }
         self.asked_to_yield &= alone;
-    }
-
-    pub(super) fn observe_frozen(&mut self, cx: &mut PolicyContext<'_>) {
-        let settings = cx.settings;
-        if settings.freeze_after.is_none()
-            || cx.has_passed(self.last_active(), self.stop_limit(idle_timeout(settings)))
-            || cx.has_passed(self.began, settings.max_age)
-        {
-            self.thaw(cx);
-        }
+        self.hibernation.is_back_to_stop = was_back_to_stop && self.busy.is_awaited();
     }
 
     fn recycle_request(&self, settings: &Settings) -> StopRequest {
@@ -241,12 +227,10 @@ impl InstancePolicy {
             return None;
         }
         let idle = self.idle_deadline(idle_timeout(settings), Self::stop_limit);
-        let freeze = self
-            .idle_deadline(settings.freeze_after, Self::pause_limit)
-            .map(|at| at.max(self.unfrozen_until));
+        let freeze = self.freeze_at(settings);
         // A drain that looks for a calm moment has its own deadline.
         let is_due = self.recycle.is_due() && self.drain.is_none();
-        let at_once = (self.is_too_big(settings) || is_due)
+        let at_once = (self.is_too_big(settings) || is_due || self.hibernation.is_back_to_stop)
             .then_some(self.began)
             .or(self.asked_to_yield.then_some(self.pool_check_at));
         let aged = after(self.began, settings.max_age).filter(|_| !self.recycle.is_due());

@@ -57,6 +57,7 @@ impl InstancePolicy {
             suspicion: None,
             occupied_until: cx.now,
             unfrozen_until: cx.now,
+            hibernation: Default::default(),
             poll_queues_at: cx.backoff(cx.now, POLL_STARTING),
             idle: Idle::Active(cx.now),
             hold: Default::default(),

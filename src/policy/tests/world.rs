@@ -46,6 +46,7 @@ pub enum Sabotage {
     DeafToRestart,
     RefusalForMove,
     DeafToNeeds,
+    ResumeForRestore,
 }
 
 /// When an app next needs attention. Most turns are looks that change nothing, and these spare
@@ -381,6 +382,10 @@ impl World {
                     },
                 );
                 self.act(app, action);
+            }
+            (Some(Sabotage::ResumeForRestore), Action::Restore(lane)) => {
+                self.act(app, action);
+                self.act(app, Action::Resume(lane));
             }
             (Some(Sabotage::NeverAside), Action::StartAside(lane)) => {
                 self.act(app, Action::Start(lane))

@@ -60,6 +60,8 @@ enum Goal {
     Start(u64),
     /// That the instance with this serial, and every earlier one, has ended.
     End(u64),
+    /// That the instance with this serial has hibernated, or cannot, or has ended.
+    Hibernation(u64),
     /// That `offlineDelay` has passed, before the app is taken out of service.
     Offline,
 }
@@ -189,7 +191,11 @@ impl Commands {
                 self.cancel_starts(id, "was put to sleep before it was ready", cx)
             }
             Command::Restart { .. } => cx.stats.clear_error(id),
-            Command::Wake | Command::WakeFor(_) => {}
+            Command::Wake | Command::WakeFor(_) => {
+                let why = Err("was woken before it had hibernated".to_owned());
+                self.settle(id, |goal| matches!(goal, Goal::Hibernation(_)), &why, cx);
+            }
+            Command::Hibernate => {}
         }
         self.told.push(id);
         cx.events.post(id, Event::Command(command));
@@ -265,11 +271,18 @@ impl Commands {
                 let is_met = |goal| matches!(goal, Goal::Start(first) if first <= id.serial);
                 self.settle(id.app, is_met, &result, cx);
             }
+            Milestone::Hibernated(id, result) => {
+                self.settle(
+                    id.app,
+                    |goal| goal == Goal::Hibernation(id.serial),
+                    &result,
+                    cx,
+                );
+            }
             Milestone::Ended(id) => {
                 let instances = apps.get(id).into_iter().flat_map(ManagedApp::all_instances);
                 let oldest = instances.map(|it| it.id().serial).min();
-                let is_met =
-                    |goal| matches!(goal, Goal::End(last) if oldest.is_none_or(|it| it > last));
+                let is_met = |goal| matches!(goal, Goal::End(last) | Goal::Hibernation(last) if oldest.is_none_or(|it| it > last));
                 let state = match apps.get(id).is_some_and(|app| app.policy.is_in_service()) {
                     true => AppState::Asleep,
                     false => AppState::Stopped,
@@ -442,6 +455,16 @@ fn goal(command: Command, app: &ManagedApp, next_serial: u64) -> Result<Goal, St
                 "is out of service; `zso start {}` puts it back",
                 app.name()
             ));
+        }
+        (Command::Hibernate, _) if !app.bound.settings().may_hibernate() => {
+            return Err(
+                "cannot hibernate under handoff \"connection\" or with a stopCommand".to_owned(),
+            );
+        }
+        (Command::Hibernate, _) if app.policy.is_on_disk() => Goal::Heard,
+        (Command::Hibernate, _) => newest.map_or(Goal::Heard, Goal::Hibernation),
+        (Command::Wake, AppState::Frozen | AppState::Hibernated) if app.policy.is_hibernating() => {
+            Goal::Start(newest.unwrap_or(next_serial))
         }
         (Command::Start, _)
         | (Command::Wake, AppState::Running | AppState::Frozen)

@@ -81,6 +81,12 @@ fn awaited(id: AppId, skip: &str, engine: &mut Engine) -> Option<String> {
         } else if app.policy.is_stopping() {
             let limit = at_most("stopTimeout", settings.stop_timeout);
             format!("it to exit on {}{limit}", stop_request(settings))
+        } else if app.policy.is_hibernating() && app.state() == AppState::Frozen {
+            "its memory to be written to disk".to_owned()
+        } else if app.policy.is_hibernating() {
+            "its memory to be read back".to_owned()
+        } else if app.policy.is_asked_to_hibernate() && app.state() == AppState::Running {
+            format!("a moment with no open connection; it has {open}")
         } else if matches!(app.state(), AppState::Running | AppState::Frozen)
             && app.all_instances().count() == 1
         {

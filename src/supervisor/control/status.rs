@@ -194,6 +194,7 @@ impl PartialSnapshot {
             open,
             queued,
             memory_bytes: 0,
+            hibernated_bytes: app.policy.hibernated_bytes(),
             breaker: app.policy.breaker(),
             last_stop: app.policy.last_stop(),
             last_error: stats.last_error.as_ref().map(|it| it.message.clone()),

@@ -123,6 +123,12 @@ pub fn ended(
     })
 }
 
+pub fn hibernated(bytes: u64, after: Duration, gave_way: Option<&str>) -> String {
+    let why = gave_way.map_or(String::new(), |why| format!(" {why}"));
+    let (size, time) = (ByteSize(bytes), human(after));
+    format!("hibernated{why}: moved {size} to disk in {time}")
+}
+
 pub fn unserved(address: &Address, settings: &Settings) -> String {
     format!(
         "accepted nothing on {address} in {}, so clients there get the fallback; \

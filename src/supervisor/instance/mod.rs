@@ -1,12 +1,13 @@
 //! One run of an app, from its start to the end of its last process. The policy decides; this
 //! does it, and reports what comes of it.
 //!
-//! `start`, `stop`, `accept`, `moves` and `notify` are the instance's operations. The other files
-//! are the pieces that it is made of, and know nothing of the whole but its `Handle`.
+//! `start`, `stop`, `accept`, `dormancy`, `moves` and `notify` are the instance's operations. The
+//! other files are the pieces that it is made of, and know nothing of the whole but its `Handle`.
 
 mod accept;
 mod binds;
 mod checks;
+mod dormancy;
 pub mod handle;
 pub mod jobs;
 pub mod messages;
@@ -21,6 +22,7 @@ use std::time::Instant;
 
 use self::binds::Binds;
 use self::checks::Checks;
+use self::dormancy::Dormancy;
 use self::handle::Handle;
 use self::jobs::{JobSpec, Jobs, Purpose};
 use self::output::Output;
@@ -50,6 +52,7 @@ pub struct Instance {
     binds: Binds,
     checks: Checks,
     observer: Observer,
+    dormancy: Dormancy,
     stop: StopState,
 }
 
@@ -91,7 +94,6 @@ struct StopState {
     stage: StopStage,
     /// The processes that have been told to stand still.
     suspended: Tree,
-    is_frozen: bool,
     signals: Option<StopSignals>,
     self_connections: Option<SelfConnections>,
     /// How its first process ended, or its first that failed.
@@ -143,12 +145,8 @@ impl Instance {
             exit: self.stop.exit.as_ref(),
             has_sign: self.checks.has_sign(),
             bad_status: self.checks.bad_status(),
-            hint: self.binds.hint(),
+            hint: self.dormancy.loss.as_deref().or(self.binds.hint()),
         }
-    }
-
-    pub fn is_frozen(&self) -> bool {
-        self.stop.is_frozen
     }
 
     /// Whether it accepts its clients itself.

@@ -56,6 +56,7 @@ impl Instance {
             binds: Default::default(),
             checks: Default::default(),
             observer: Default::default(),
+            dormancy: Default::default(),
             stop: Default::default(),
         };
         let clients = app.announced(lane);

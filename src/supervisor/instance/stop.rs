@@ -1,8 +1,6 @@
 //! Suspends, signals and reaps an instance's processes, and finds when it has ended.
 //! `policy/instance/leaving.rs` says when.
 
-use std::mem::take;
-
 use nix::sys::signal::Signal;
 
 use super::jobs::{JobSpec, Jobs, Purpose};
@@ -21,6 +19,7 @@ impl Instance {
     /// Reports whether every process has stopped. They are listed after that check, so none
     /// can have been forked unseen. Where zso accepts, it has only to stop doing so.
     pub fn suspend(&mut self, cx: &mut Context) {
+        self.dormancy.finish_thaw();
         let mut all = true;
         if self.is_direct() {
             let has_stopped = self.stop.suspended.is_suspended();
@@ -33,17 +32,6 @@ impl Instance {
             }
         }
         self.handle.report(InstanceEvent::Suspended { all }, cx);
-    }
-
-    pub fn freeze(&mut self, cx: &mut Context) {
-        (self.stop.suspended, self.stop.is_frozen) = (self.tree(cx), true);
-        self.stop.suspended.suspend();
-    }
-
-    /// Returns whether it was frozen.
-    pub fn resume(&mut self) -> bool {
-        take(&mut self.stop.suspended).resume();
-        take(&mut self.stop.is_frozen)
     }
 
     /// Runs `stopCommand` or sends the stop signal: the first time to zso's own children, and
@@ -69,7 +57,7 @@ impl Instance {
             (Some(command), StopStage::NotAsked) => {
                 self.stop.stage = StopStage::Asking;
                 // The command may have to talk to the app.
-                self.resume();
+                self.resume(cx);
                 jobs.start(
                     JobSpec::of(self.handle, Purpose::Stop, command, cx),
                     app,
@@ -126,6 +114,7 @@ impl Instance {
         cx: &mut Context,
     ) {
         self.tree(cx).signal(Signal::SIGKILL);
+        self.dormancy.discard();
         if self.stop.stage == StopStage::NotAsked {
             self.stop.stage = StopStage::Asked;
         }

@@ -20,6 +20,7 @@ use super::process::os_error;
 const CONT: usize = 7;
 const DETACH: usize = 17;
 const SYSCALL: usize = 24;
+const SETOPTIONS: usize = 0x4200;
 const GETSIGINFO: usize = 0x4202;
 const GETREGSET: usize = 0x4204;
 const SETREGSET: usize = 0x4205;
@@ -65,6 +66,12 @@ pub struct Tracee(pub Pid);
 impl Tracee {
     pub fn seize(self) -> io::Result<()> {
         self.command(SEIZE, libc::PTRACE_O_TRACESYSGOOD as usize)
+    }
+
+    /// Has the kernel kill its process if the tracer ends before it has detached.
+    pub fn kill_on_exit(self) -> io::Result<()> {
+        let options = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_EXITKILL;
+        self.command(SETOPTIONS, options as usize)
     }
 
     pub fn interrupt(self) -> io::Result<()> {

@@ -69,6 +69,17 @@ impl Audit {
     /// Before the action is carried out.
     pub fn judge(&mut self, sites: &[Site], app: usize, action: Action, now: Instant) {
         let (site, settings) = (&sites[app], &sites[app].settings);
+        if let Action::Resume(lane)
+        | Action::Suspend(lane)
+        | Action::Signal(lane)
+        | Action::Move(lane)
+        | Action::Hibernate(lane)
+        | Action::AskBusy(lane)
+        | Action::CheckHealth(lane) = action
+        {
+            let lacks_memory = (site.processes[lane].as_ref()).is_some_and(|it| it.is_hibernating);
+            self.forbid(app, lacks_memory, "an instance was used without its memory");
+        }
         match action {
             Action::Start(lane) | Action::StartAside(lane) => {
                 let is_aside = action == Action::StartAside(lane);

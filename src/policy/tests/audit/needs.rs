@@ -50,7 +50,8 @@ impl Audit {
                 (0..sites.len()).filter(|&it| fleet.needs.needed_by(it).contains(&app));
             let dependents = Vec::from_iter(dependents.map(|it| &sites[it]));
             let is_needed = dependents.iter().any(|it| is_serving(it));
-            let is_frozen = site.processes.0.iter().flatten().any(|it| it.frozen);
+            let is_frozen =
+                site.processes.0.iter().flatten().any(|it| it.frozen) && !site.app.is_hibernating();
             self.forbid(app, is_needed && is_frozen, "it stood still while needed");
             let is_limited = fleet
                 .blocked_by(app)

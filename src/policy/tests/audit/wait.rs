@@ -58,10 +58,11 @@ impl Waits {
     }
 }
 
-/// Whether an instance is starting, stopping or being moved.
+/// Whether an instance is starting, stopping, being moved or getting its memory back.
 fn is_apps_time(site: &Site, now: Instant) -> bool {
     let mut processes = site.processes.0.iter().flatten();
     site.is_moving()
+        || site.is_restoring()
         || site.is_cleaning()
         || processes.any(|process| process.is_signalled || !process.has_booted(now))
 }

@@ -45,7 +45,7 @@ fn describe(world: &World, app: usize) {
 fn step(world: &mut World, dice: &mut Rng) {
     let (app, lane) = (dice.usize(..world.sites.len()), pick(dice, &Lane::BOTH));
     let site = &mut world.sites[app];
-    match dice.u32(..31) {
+    match dice.u32(..33) {
         0..=11 => (0..pick(dice, &[1, 1, 1, 8]))
             .for_each(|_| _ = world.connect_to(app, any_request(dice))),
         12..=19 => world.run(span(dice)),
@@ -79,6 +79,10 @@ fn step(world: &mut World, dice: &mut Rng) {
         }
         28 => world.machine.load = dice.f64() * 8.0,
         29 => site.bequeath(),
+        30 if site.settings.may_hibernate() => {
+            site.events.push_back(Event::Command(Command::Hibernate))
+        }
+        30 | 31 => world.machine.free_memory = dice.u64(1..300),
         _ => {
             let stall = pick(dice, &[ms(300), secs(5), secs(3600)]);
             world.run(Duration::ZERO);
@@ -210,6 +214,7 @@ fn each_broken_rule_is_caught() {
         (Sabotage::NeverAside, "before it was ready"),
         (Sabotage::RepeatedHook, "hook ran twice"),
         (Sabotage::NoCallingOff, "was stalled"),
+        (Sabotage::ResumeForRestore, "without its memory"),
         (Sabotage::NoRecycling, "not replaced"),
         (Sabotage::DeafToRestart, "not replaced"),
         (Sabotage::DeafToNeeds, "slept while needed"),

@@ -52,6 +52,7 @@ pub fn tune(settings: &mut Settings, dice: &mut Rng) {
     let quiet = |dice: &mut Rng| DrainQuiet::Set(dice.bool().then(|| span(dice)));
     settings.drain_quiet = sometimes(dice, 5, quiet).unwrap_or(DrainQuiet::Default);
     (settings.idle_timeout, settings.freeze_after) = (limit(dice, 2), limit(dice, 4));
+    settings.hibernate_after = limit(dice, 3);
     settings.quiet_timeout = limit(dice, 8);
     settings.max_age = limit(dice, 8).map(|age| age + secs(1));
     settings.max_requests = sometimes(dice, 2, |dice| NonZeroU64::new(dice.u64(1..12))).flatten();
@@ -103,6 +104,7 @@ pub fn good_server(dice: &mut Rng) -> Server {
         boot: span(dice) / 5,
         dying: span(dice) / 10,
         is_immovable: dice.u32(..5) == 0,
+        cannot_hibernate: dice.u32(..8) == 0,
         moving: ms(pick(dice, &[1, 1, 3, 40, 500])),
         ..Server::default()
     }

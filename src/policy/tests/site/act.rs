@@ -68,6 +68,8 @@ impl Site {
             | Action::Suspend(lane)
             | Action::Freeze(lane)
             | Action::Resume(lane)
+            | Action::Hibernate(lane)
+            | Action::Restore(lane)
             | Action::Signal(lane)
             | Action::AskBusy(lane)
             | Action::CheckHealth(lane) => self.act_on_process(action, lane, now),
@@ -149,6 +151,26 @@ impl Site {
             }
             Action::Freeze(_) => (process.suspended, process.frozen) = (true, true),
             Action::Resume(_) => (process.suspended, process.frozen) = (false, false),
+            Action::Hibernate(_) => {
+                process.is_hibernating = true;
+                let event = match server.cannot_hibernate {
+                    true => InstanceEvent::InMemory,
+                    false => InstanceEvent::Saved {
+                        bytes: server.memory,
+                    },
+                };
+                self.answer(lane, now + server.moving * 5, event);
+            }
+            Action::Restore(_) => {
+                let (number, is_hibernating) = (process.number, process.is_hibernating);
+                self.jobs.retain(|&(_, job)| {
+                    !matches!(job, Some((it, InstanceEvent::Saved { .. } | InstanceEvent::InMemory)) if it == number)
+                });
+                // Otherwise the save has just failed.
+                if is_hibernating {
+                    self.answer(lane, now + server.moving, InstanceEvent::InMemory);
+                }
+            }
             Action::Signal(_) => {
                 (process.suspended, process.is_signalled) = (false, true);
                 process.dies = (!server.ignores_signal).then_some(now + server.dying);

@@ -146,6 +146,10 @@ impl Site {
         self.jobs.iter().any(|(_, job)| job.is_none())
     }
 
+    pub fn is_restoring(&self) -> bool {
+        (self.jobs.iter()).any(|(_, job)| matches!(job, Some((_, InstanceEvent::InMemory))))
+    }
+
     pub fn is_moving(&self) -> bool {
         self.move_ends.is_some()
     }
@@ -253,7 +257,9 @@ impl Site {
                 let is_it = |&lane: &Lane| {
                     (self.processes[lane].as_ref()).is_some_and(|it| it.number == number)
                 };
-                Some(Event::On(Lane::BOTH.into_iter().find(is_it)?, event))
+                let lane = Lane::BOTH.into_iter().find(is_it)?;
+                self.processes[lane].as_mut()?.is_hibernating &= event != InstanceEvent::InMemory;
+                Some(Event::On(lane, event))
             });
             self.events.extend(event);
         }

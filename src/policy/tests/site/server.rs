@@ -30,7 +30,8 @@ pub struct Server {
     pub fails_checks: bool,
     pub memory: u64,
     pub is_immovable: bool,
-    /// How long a move takes, or the attempt at one.
+    pub cannot_hibernate: bool,
+    /// How long a move takes, or the attempt at one, or a wake from hibernation.
     pub moving: Duration,
 }
 
@@ -49,6 +50,8 @@ pub struct Process {
     pub(super) is_aside: bool,
     pub suspended: bool,
     pub frozen: bool,
+    /// It may lack some of its memory.
+    pub is_hibernating: bool,
     /// When it acts on the signal.
     pub(super) dies: Option<Instant>,
     pub(super) gate: AcceptLimit,
@@ -67,6 +70,7 @@ impl Process {
             is_aside,
             suspended: false,
             frozen: false,
+            is_hibernating: false,
             dies: None,
             gate: AcceptLimit::Closed,
             busy_until: now,
