@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::{InstancePolicy, POLL_BUSY, POLL_QUIET, Phase, idle_timeout};
 use crate::config::Settings;
 use crate::policy::fleet::Residence;
+use crate::policy::needs::Hold;
 use crate::policy::stop_request::StopMode;
 use crate::policy::{Action, LogEvent, PolicyContext, after, earliest};
 use crate::protocol::{AppState, Connection};
@@ -205,7 +206,8 @@ impl InstancePolicy {
         if self.stop_at(cx.settings).is_some_and(|at| cx.now >= at) {
             return self.thaw(cx);
         }
-        let may_stay = freeze_after(cx.settings).is_some() || self.hibernation.has_failed;
+        let may_stay = (freeze_after(cx.settings).is_some() || self.hibernation.has_failed)
+            && self.hold < Hold::Running;
         if stage == Stage::Frozen && !self.save_if_due(cx) && (self.asked_to_yield || !may_stay) {
             self.thaw(cx);
         }
