@@ -11,13 +11,19 @@ use crate::state::{StateFolder, text};
 pub fn execute(file: Option<&Path>) -> Result {
     let folder = target::file(file)?.ok_or_else(target::no_file)?;
     let config = target::load(&folder)?.ok_or_else(target::no_file)?;
-    let path = text::plain(&folder.source().to_string());
-    let problems = problems(&config, &folder);
     warn_of_unrouted_hosts(&config);
+    verify(&config, &folder)?;
+    let path = text::plain(&folder.source().to_string());
+    let apps = text::count(config.apps.len() as u64, "app");
+    output::result(&format!("{path} is valid: {apps}\n"))
+}
+
+pub fn verify(config: &Config, folder: &StateFolder) -> Result {
+    let problems = problems(config, folder);
     if problems.is_empty() {
-        let apps = text::count(config.apps.len() as u64, "app");
-        return output::result(&format!("{path} is valid: {apps}\n"));
+        return Ok(());
     }
+    let path = text::plain(&folder.source().to_string());
     let count = text::count(problems.len() as u64, "problem");
     let list = problems.join("\n  ");
     Err(Error::Usage(format!("{path} has {count}\n  {list}")))

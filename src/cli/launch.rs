@@ -13,7 +13,7 @@ use super::{Error, Result, leftovers, target};
 use crate::config::{self, Config, Flags};
 use crate::process;
 use crate::state::{ConfigSource, Lock, Logs, RunMode, StateFolder};
-use crate::supervisor::Supervisor;
+use crate::supervisor::{Program, Startup, Supervisor};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 const TAGS: u64 = 1 << 30;
@@ -21,12 +21,14 @@ const TAGS: u64 = 1 << 30;
 /// What is to be started.
 pub struct LaunchTarget {
     pub folder: StateFolder,
+    pub program: Program,
     /// The settings, if flags gave them.
     given: Option<Config>,
 }
 
 impl LaunchTarget {
     pub fn new(file: Option<&Path>, flags: Flags) -> Result<LaunchTarget> {
+        let program = Program::find();
         if flags.listen.is_empty() {
             let by_flags = target::flags_supervisor()?;
             if let Some(folder) = &by_flags {
@@ -35,7 +37,11 @@ impl LaunchTarget {
             }
             let folder = target::file(file)?.or(by_flags);
             let (folder, given) = (folder.ok_or_else(target::no_file)?, None);
-            return Ok(LaunchTarget { folder, given });
+            return Ok(LaunchTarget {
+                folder,
+                program,
+                given,
+            });
         }
         if file.is_some() {
             let message = "--config and --listen exclude each other: give a file or one app";
@@ -45,6 +51,7 @@ impl LaunchTarget {
         Ok(LaunchTarget {
             given: Some(config::from_flags(&flags, &dir)?),
             folder: target::folder(ConfigSource::Flags(dir))?,
+            program,
         })
     }
 
@@ -80,7 +87,9 @@ struct Cleanup {
 /// `None` if another process has the lock. After an error nothing is bound.
 pub fn launch(
     config: Config,
-    folder: &StateFolder,
+    LaunchTarget {
+        folder, program, ..
+    }: &LaunchTarget,
     mode: RunMode,
 ) -> anyhow::Result<Option<LaunchedSupervisor>> {
     let unusable = || target::unusable(folder);
@@ -91,6 +100,21 @@ pub fn launch(
     let Some(lock) = Lock::take(folder).with_context(unusable)? else {
         return Ok(None);
     };
+    let startup = Startup {
+        program: program.clone(),
+        predecessor: None,
+    };
+    launch_with(lock, config, folder, mode, startup).map(Some)
+}
+
+pub fn launch_with(
+    lock: Lock,
+    config: Config,
+    folder: &StateFolder,
+    mode: RunMode,
+    startup: Startup,
+) -> anyhow::Result<LaunchedSupervisor> {
+    let unusable = || target::unusable(folder);
     let cleared = leftovers::end(&lock);
     let tag = (1 + RandomState::new().hash_one(()) % (TAGS - 1)) as u32;
     lock.record_tag(tag).with_context(unusable)?;
@@ -104,8 +128,17 @@ pub fn launch(
             logs.flush(FLUSH_TIMEOUT);
         }));
     }
+    // No `zso start` is there to print the error of a supervisor that an upgrade has started.
+    let is_unattended = startup.predecessor.is_some() && mode == RunMode::Background;
     let lock = Rc::new(lock);
-    let supervisor = Supervisor::new(config, folder.clone(), Rc::clone(&lock), logs.clone(), tag);
+    let supervisor = Supervisor::new(
+        config,
+        folder.clone(),
+        Rc::clone(&lock),
+        logs.clone(),
+        tag,
+        startup,
+    );
     let folder = folder.clone();
     let cleanup = Cleanup {
         folder,
@@ -114,12 +147,15 @@ pub fn launch(
         tag,
     };
     match supervisor {
-        Ok(supervisor) => Ok(Some(LaunchedSupervisor {
+        Ok(supervisor) => Ok(LaunchedSupervisor {
             supervisor,
             cleanup,
             cleared,
-        })),
+        }),
         Err(error) => {
+            if is_unattended {
+                log::error!("error: {error:#}");
+            }
             cleanup.end();
             Err(error)
         }
@@ -134,7 +170,14 @@ impl LaunchedSupervisor {
         }
         let source = self.cleanup.folder.source();
         log::info!("started (pid {}) for {source}", this_process::id());
-        let outcome = self.supervisor.run();
+        let outcome = self.supervisor.run().and_then(|successor| {
+            let Some(successor) = successor else {
+                return Ok(());
+            };
+            self.cleanup.logs.flush(FLUSH_TIMEOUT);
+            let Err(error) = successor.exec(&self.cleanup.lock);
+            Err(error).context("cannot execute the new program, or the old one again")
+        });
         match &outcome {
             Ok(()) => log::info!("stopped"),
             Err(error) => {

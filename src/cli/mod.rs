@@ -19,7 +19,9 @@ mod start;
 mod status;
 mod stop;
 mod target;
+mod upgrade;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -27,6 +29,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueHint};
 
 use crate::config::Flags;
 use crate::protocol::Command;
+use crate::supervisor::Handover;
 use error::{Error, Result};
 
 const AFTER_HELP: &str = "\
@@ -120,6 +123,12 @@ enum CliCommand {
     /// has changed. A bad file or a port in use changes nothing.
     Reload,
 
+    /// Replace the running supervisor by the program that is now installed
+    ///
+    /// That program first checks the file, and nothing changes if it fails. Then the apps drain
+    /// and stop. The pid and the sockets stay, so new clients wait and none is refused.
+    Upgrade,
+
     /// Print the apps' output, with zso's events in between
     Logs(logs::LogsArgs),
 
@@ -166,11 +175,26 @@ struct AppNames {
 
 pub fn main() -> ExitCode {
     completions::complete_if_asked(Cli::command);
-    let Err(error) = Cli::parse().execute() else {
+    let outcome = match Handover::receive() {
+        Ok(None) => Cli::parse().execute(),
+        Ok(Some(invocation)) => upgrade::succeed(invocation, flags_in),
+        Err(error) => Err(error.into()),
+    };
+    let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
     output::failure(&error);
     error.exit_code()
+}
+
+/// The flags of one app, from the command line that has started a supervisor.
+fn flags_in(arguments: &[OsString]) -> Result<Flags> {
+    match Cli::try_parse_from(arguments).map(|cli| cli.command) {
+        Ok(CliCommand::Start(arguments)) => Ok(arguments.flags),
+        Ok(CliCommand::Run(flags)) => Ok(flags),
+        Ok(_) => Err(Error::Usage("that command starts no supervisor".into())),
+        Err(error) => Err(Error::Usage(error.to_string())),
+    }
 }
 
 impl Cli {
@@ -192,6 +216,7 @@ impl Cli {
                 app_command::execute(file, Command::Restart { now }, apps)
             }
             CliCommand::Reload => reload::execute(file),
+            CliCommand::Upgrade => upgrade::execute(file),
             CliCommand::Logs(arguments) => logs::execute(file, arguments),
             CliCommand::Init(arguments) => init::execute(file, arguments),
             CliCommand::Completions { shell } => completions::execute(shell),

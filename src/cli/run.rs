@@ -19,11 +19,9 @@ pub fn execute(file: Option<&Path>, flags: Flags) -> Result {
                 anyhow!("zso is already running ({holder}) for {source}\n  {way_out}").into(),
             );
         }
-        if let Some(launched) = launch(
-            launch_target.config()?,
-            &launch_target.folder,
-            RunMode::Foreground,
-        )? {
+        if let Some(launched) =
+            launch(launch_target.config()?, &launch_target, RunMode::Foreground)?
+        {
             drop(launch_target);
             return launched.serve();
         }

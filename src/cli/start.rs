@@ -28,7 +28,7 @@ pub struct StartArgs {
     apps: Vec<String>,
 
     #[command(flatten)]
-    flags: Flags,
+    pub flags: Flags,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub fn execute(file: Option<&Path>, StartArgs { apps, flags }: StartArgs) -> Res
         target::check_names(&apps, &target::app_names(&config), folder.source())?;
         let (child, report) = match daemon::fork().context("cannot start a process")? {
             Side::Parent { child, report } => (child, report),
-            Side::Child { report } => process::exit(supervise(config, folder, report)),
+            Side::Child { report } => process::exit(supervise(config, &launch_target, report)),
         };
         match await_report(child, report)? {
             StartOutcome::Listening { cleared } => {
@@ -83,10 +83,10 @@ pub fn execute(file: Option<&Path>, StartArgs { apps, flags }: StartArgs) -> Res
 }
 
 /// Runs in the child. Returns its exit code.
-fn supervise(config: Config, folder: &StateFolder, mut pipe: PipeWriter) -> i32 {
+fn supervise(config: Config, launch_target: &LaunchTarget, mut pipe: PipeWriter) -> i32 {
     let launched = daemon::detach()
         .context("cannot detach from the terminal")
-        .and_then(|()| launch(config, folder, RunMode::Background));
+        .and_then(|()| launch(config, launch_target, RunMode::Background));
     let report = match &launched {
         Ok(Some(launched)) => StartOutcome::Listening {
             cleared: launched.cleared.clone(),

@@ -60,16 +60,20 @@ fn shut_down(running: &RunningSupervisor, now: bool) -> Result {
     if !holds_lock()? {
         return Ok(());
     }
-    if let Some(mut replies) = running.send(&Request::Shutdown { now })? {
-        while replies.next()?.is_some() {}
-    }
-    match exit {
-        Some(exit) => exit.wait().context("cannot wait for zso to exit")?,
-        None => {
-            while holds_lock()? {
+    // A request that comes in the middle of an upgrade is lost, so it is repeated.
+    loop {
+        if let Some(mut replies) = running.send(&Request::Shutdown { now })? {
+            while replies.next()?.is_some() {}
+        }
+        let has_exited = match &exit {
+            Some(exit) => exit.wait(100).context("cannot wait for zso to exit")?,
+            None => {
                 thread::sleep(client::RETRY_INTERVAL);
+                !holds_lock()?
             }
+        };
+        if has_exited {
+            return Ok(());
         }
     }
-    Ok(())
 }

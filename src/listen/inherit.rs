@@ -1,5 +1,5 @@
 //! The sockets that zso is started with: those of socket units, and the lanes that an earlier
-//! zso has stored. Each goes to the app that has its address, with its queue as it is.
+//! zso has stored or passed on. Each goes to the app that has its address, with its queue as it is.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -82,10 +82,11 @@ fn address_of(socket: &Socket) -> Option<Address> {
 }
 
 impl InheritedSockets {
-    /// Call it early: it frees the low descriptors.
-    pub fn take() -> InheritedSockets {
+    /// Those of `LISTEN_FDS`, and the ones that an upgrade has `passed` with their names. Call it
+    /// early: it frees the low descriptors.
+    pub fn take(passed: Vec<(String, OwnedFd)>) -> InheritedSockets {
         let mut inherited = InheritedSockets::default();
-        for (label, fd) in crate::sys::inherit::take() {
+        for (label, fd) in crate::sys::inherit::take().into_iter().chain(passed) {
             let socket = Socket::from(fd);
             let Some(address) = address_of(&socket) else {
                 inherited.unusable.push(label);
@@ -112,6 +113,13 @@ impl InheritedSockets {
                 .push((name, socket));
         }
         inherited
+    }
+
+    /// The units' sockets and any lanes that no app has taken, as `take` wants them.
+    pub fn into_descriptors(self) -> impl Iterator<Item = (String, OwnedFd)> {
+        let stored = self.stored.into_inner().into_values().flatten();
+        let stored = stored.map(|(name, socket)| (name.to_string(), socket));
+        (self.units.into_values().chain(stored)).map(|(name, socket)| (name, socket.into()))
     }
 
     fn find(&self, app: &AppConfig, index: usize) -> AddressKey {

@@ -60,6 +60,8 @@ pub enum NextOwner {
     SocketUnit,
     /// zso is restarting.
     Zso,
+    /// zso is about to execute another version of itself, which inherits every lane.
+    Upgrade,
 }
 
 /// A listener that only zso's probes reach.

@@ -1,8 +1,8 @@
 //! What becomes of a listener when its app stops: it closes, or stays open for the app's successor
-//! or, through systemd, for the next zso.
+//! or, through systemd or an exec, for the next zso.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use super::listener::{Endpoint, Listener, NextOwner};
@@ -24,7 +24,38 @@ impl Listener {
             NextOwner::App => true,
             NextOwner::SocketUnit => is_units,
             NextOwner::Zso => is_units || self.outlives_zso(),
+            NextOwner::Upgrade => !self.is_closing(),
         }
+    }
+
+    /// What the next zso knows a lane by. `None` for a socket unit's, which has its own name.
+    fn fd_name(&self, lane: Lane, key: Option<AddressKey>) -> Option<FdName> {
+        let socket = self
+            .socket(lane)
+            .filter(|_| self.unit_lane() != Some(lane))?;
+        let (inode, first) = match &self.place {
+            Endpoint::Inet(port) => (inode(socket), port.eldest),
+            Endpoint::Unix(path) => (path.inode(lane).unwrap_or(0), Lane::A),
+        };
+        Some(FdName {
+            inode: inode as u32,
+            is_second: lane != first,
+            key,
+        })
+    }
+
+    /// Gives up its lanes under the names that the store would have, and leaves their files.
+    pub fn take_lanes(&mut self, key: Option<AddressKey>) -> Vec<(String, OwnedFd)> {
+        if let Endpoint::Unix(path) = &mut self.place {
+            path.stays = true;
+        }
+        let names = Lane::BOTH.map(|lane| (lane, self.fd_name(lane, key)));
+        let take = |(lane, name): (Lane, Option<FdName>)| {
+            let socket = self.lanes[lane].take()?;
+            let _ = set_signals(socket.as_fd(), false);
+            Some((name?.to_string(), socket.into()))
+        };
+        names.into_iter().filter_map(take).collect()
     }
 
     /// Brings the store up to date with the lanes.
@@ -32,23 +63,14 @@ impl Listener {
         if self.is_closing() {
             return;
         }
-        let unit = self.unit_lane();
+        let names = Lane::BOTH.map(|lane| (lane, self.fd_name(lane, key)));
         let stored_lanes = self.stored_lanes.get_or_insert_default();
         stored_lanes.store.get_or_insert_with(|| store.clone());
-        for lane in Lane::BOTH.into_iter().filter(|&lane| unit != Some(lane)) {
-            let Some(socket) = &self.lanes[lane] else {
+        for (lane, name) in names {
+            let (Some(name), Some(socket)) = (name, &self.lanes[lane]) else {
                 continue;
             };
             let socket = socket.as_fd();
-            let (inode, first) = match &self.place {
-                Endpoint::Inet(port) => (inode(socket), port.eldest),
-                Endpoint::Unix(path) => (path.inode(lane).unwrap_or(0), Lane::A),
-            };
-            let name = FdName {
-                inode: inode as u32,
-                is_second: lane != first,
-                key,
-            };
             if stored_lanes.names[lane] != Some(name) {
                 // systemd does not take a socket that it has, whatever the name.
                 stored_lanes.names[lane]

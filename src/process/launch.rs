@@ -31,6 +31,7 @@ const NOT_INHERITED: &[&str] = &[
     "ZSO_MAX_REQUESTS",
     "ZSO_PID",
     "ZSO_REASON",
+    "ZSO_HANDOVER",
 ];
 
 /// zso's own variables, as the kernel takes them.

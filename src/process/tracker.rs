@@ -190,6 +190,11 @@ impl ProcessTracker {
         Ok((tag, notifier))
     }
 
+    /// The soft and hard limit on descriptors that zso was started with, and that apps get.
+    pub fn files_limit(&self) -> [u64; 2] {
+        self.files_limit
+    }
+
     pub fn shrink(&mut self) {
         self.trees.shrink_to(4);
         self.children.shrink_to(4);

@@ -32,6 +32,8 @@ pub enum Request {
         now: bool,
     },
     Reload,
+    /// Stops every app and executes the installed program, which closes the connection.
+    Upgrade,
     #[serde(rename = "order")]
     Command {
         #[serde(rename = "order")]

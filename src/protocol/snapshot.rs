@@ -18,6 +18,12 @@ pub struct Snapshot {
     pub stopping: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub routes: Option<RoutesSnapshot>,
+    /// The path of the supervisor's program, if another file is there now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replaced_program: Option<String>,
+    /// What went wrong in the last upgrade, after its check had passed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upgrade_error: Option<String>,
     pub apps: Vec<AppSnapshot>,
 }
 

@@ -108,15 +108,17 @@ impl StateFolder {
         // As in a container that runs as any uid. With no folder in between, the check of the
         // owner covers all that another user could have put there.
         let name = format!("zso-{}-{}", geteuid(), source.folder_name());
-        Ok(StateFolder {
-            path: path::absolute(env::temp_dir())?.join(name).into(),
-            source: Arc::new(source),
-        })
+        let path = path::absolute(env::temp_dir())?.join(name);
+        Ok(StateFolder::at(path, source))
     }
 
     pub fn under(root: &Path, source: ConfigSource) -> StateFolder {
+        StateFolder::at(root.join(source.folder_name()), source)
+    }
+
+    pub fn at(path: PathBuf, source: ConfigSource) -> StateFolder {
         StateFolder {
-            path: root.join(source.folder_name()).into(),
+            path: path.into(),
             source: Arc::new(source),
         }
     }

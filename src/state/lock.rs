@@ -4,10 +4,11 @@
 //! it, and the kernel names the holder. No pid is ever read from a file. Closing any
 //! descriptor of the file drops it too, so its holder must not open the file a second time.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read};
 use std::num::NonZeroU32;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::{fmt, str};
@@ -59,6 +60,19 @@ impl Lock {
             file: file.into(),
             previous_tag,
         }))
+    }
+
+    /// From the program that this process was before, which has kept the file open.
+    pub fn inherit(file: OwnedFd) -> Lock {
+        Lock {
+            file: File::from(file).into(),
+            previous_tag: None,
+        }
+    }
+
+    /// To keep open through an exec. It must not be duplicated.
+    pub fn file(&self) -> Ref<'_, File> {
+        self.file.borrow()
     }
 
     /// Whether its file is still the one that commands find.

@@ -37,6 +37,15 @@ pub enum Rejection {
     Failed(anyhow::Error),
 }
 
+impl From<Rejection> for anyhow::Error {
+    fn from(rejection: Rejection) -> anyhow::Error {
+        match rejection {
+            Rejection::BadFile(error) => anyhow::Error::msg(error),
+            Rejection::Failed(error) => error,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Events {
     for_policies: VecDeque<(AppId, Event)>,

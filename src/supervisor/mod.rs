@@ -21,25 +21,29 @@ mod reactor;
 mod reload;
 mod shutdown;
 mod sockets;
+mod startup;
 mod state_dir;
 mod stats;
 mod subprocess;
 mod systemd;
 mod trim;
+mod upgrade;
 mod worker;
 
 use std::fs::File;
-use std::rc::Rc;
 
 use anyhow::{Context as _, anyhow};
 use log::Level;
-use mio::Interest;
-use nix::fcntl::{FcntlArg, fcntl};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR2};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGUSR2};
 use signal_hook_mio::v1_0::Signals;
 
+pub use self::startup::{Predecessor, Startup};
+pub use self::upgrade::{
+    ACCEPTANCE, Handover, Invocation, PassedSockets, Program, Successor, rehearse,
+};
+
 use self::conns::fallback;
-use self::context::{Context, Finished, Requester};
+use self::context::{Finished, Requester};
 use self::control::admin::AdminPorts;
 use self::control::commands::{Awaits, Commands};
 use self::control::status::Snapshots;
@@ -48,17 +52,13 @@ use self::events::{Milestone, Rejection};
 use self::instance::Instance;
 use self::reactor::{Io, Timer, Wakeup};
 use self::reload::apply::Reloader;
-use self::reload::read::{Resolved, resolve};
-use self::shutdown::Shutdown;
-use self::state_dir::StateDir;
+use self::reload::read::Resolved;
+use self::shutdown::{Sequel, Shutdown};
 use self::systemd::Systemd;
 use self::trim::TrimState;
-use crate::config::Config;
-use crate::listen::{self, InheritedSockets};
+use self::upgrade::Upgrade;
 use crate::policy::{Event, ShutdownMode};
-use crate::process::ProcessTracker;
 use crate::protocol::{Command, Reply, Request, Snapshot};
-use crate::state::{Lock, Logs, StateFolder};
 use crate::sys::heap;
 use crate::sys::process::prefer_short_turns;
 
@@ -72,6 +72,9 @@ pub struct Supervisor {
     admin: AdminPorts,
     reloader: Reloader,
     shutdown: Shutdown,
+    upgrade: Upgrade,
+    /// It has no apps, and holds the sockets of an upgrade until the file is good again.
+    awaits_reload: bool,
     systemd: Option<Systemd>,
     signals: Signals,
     /// zso was started from a terminal.
@@ -88,71 +91,9 @@ fn has_terminal() -> Option<bool> {
 }
 
 impl Supervisor {
-    /// Binds every socket. Call it before any thread is started.
-    pub fn new(
-        config: Config,
-        folder: StateFolder,
-        lock: Rc<Lock>,
-        logs: Logs,
-        tag: u32,
-    ) -> anyhow::Result<Supervisor> {
-        heap::use_one_arena();
-        let mut inherited = InheritedSockets::take();
-        let tracker = ProcessTracker::new(tag)?;
-        let mut systemd = logs.is_foreground().then(Systemd::connect).flatten();
-        let mut cx = Context::new(tracker, logs, StateDir::open(folder, lock)?)?;
-        cx.store = systemd.as_ref().map(Systemd::store);
-        let mut signals = Signals::new([SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR2])?;
-        (cx.reactor.registry()).register(&mut signals, Io::Signals.into(), Interest::READABLE)?;
-        let mut commands = Commands::default();
-        (cx.state_dir.folder().listen_control())
-            .and_then(|listener| commands.socket.listen(listener, &cx.reactor))
-            .context("cannot open the control socket")?;
-
-        // Growing the table of descriptors stalls a process with threads for milliseconds.
-        let addresses: usize = config.apps.iter().map(|app| app.listen.len()).sum();
-        let highest = FcntlArg::F_DUPFD_CLOEXEC((2 * addresses + 1000) as i32);
-        if let Ok(fd) = fcntl(&**cx.state_dir.dir(), highest) {
-            nix::unistd::close(fd)?;
-        }
-        // Closing any copy of the descriptor would end the watch.
-        cx.state_dir.watch();
-        // Stored sockets that the file no longer has may be in the way of new ones.
-        let paths = inherited.prune(&config.apps, cx.store.as_deref());
-        if cx
-            .store
-            .as_ref()
-            .is_some_and(|it| !it.changes.borrow().is_empty())
-        {
-            systemd.iter_mut().for_each(Systemd::settle);
-        }
-        listen::remove_paths(&paths, cx.state_dir.dir());
-
-        let mut supervisor = Supervisor {
-            engine: Engine::new(cx),
-            commands,
-            snapshots: Snapshots::default(),
-            admin: AdminPorts::default(),
-            reloader: Reloader::new(inherited),
-            shutdown: Shutdown::default(),
-            systemd,
-            signals,
-            had_terminal: has_terminal() == Some(true),
-            trim: TrimState::AfterReload,
-        };
-        match resolve(config).and_then(|resolved| supervisor.apply(resolved)) {
-            Ok(()) => supervisor.reloader.routes.write_now(),
-            Err(Rejection::BadFile(error)) => return Err(anyhow::Error::msg(error)),
-            Err(Rejection::Failed(error)) => return Err(error),
-        }
-        match supervisor.reloader.routes.error() {
-            Some(error) => Err(anyhow!("{error}")),
-            None => Ok(supervisor),
-        }
-    }
-
-    /// Returns when every app has stopped and every socket is closed.
-    pub fn run(mut self) -> anyhow::Result<()> {
+    /// Returns when every app has stopped and every socket is closed or, for an upgrade, has gone
+    /// to the successor.
+    pub fn run(mut self) -> anyhow::Result<Option<Successor>> {
         prefer_short_turns();
         let Engine { apps, cx, .. } = &self.engine;
         for app in apps.iter().filter(|_| apps.iter().len() <= FEW_APPS) {
@@ -163,7 +104,7 @@ impl Supervisor {
         self.settle();
         (self.systemd.iter_mut()).for_each(|it| it.on_ready(&self.engine.apps));
         let (mut wakeups, mut is_eventful) = (Vec::new(), true);
-        while !(self.reloader.routes.is_idle() && self.shutdown.is_complete(&mut self.engine)) {
+        while !self.is_over() {
             self.end_turn(is_eventful);
             let waited = self.engine.cx.reactor.wait(&mut wakeups);
             waited.context("cannot wait for events")?;
@@ -179,7 +120,23 @@ impl Supervisor {
             }
         }
         self.systemd.iter_mut().for_each(Systemd::settle);
-        Ok(())
+        Ok(self.shutdown.is_for_upgrade().then(|| {
+            (self.upgrade).into_successor(
+                self.engine,
+                self.reloader.inherited,
+                self.admin,
+                self.signals,
+            )
+        }))
+    }
+
+    /// Ask once a turn.
+    fn is_over(&mut self) -> bool {
+        let is_handing_over =
+            self.shutdown.is_for_upgrade() && self.shutdown.are_apps_gone(&self.engine);
+        let is_answering = is_handing_over && !self.admin.pause();
+        let has_subprocess = !self.reloader.routes.is_idle() || self.upgrade.is_checking();
+        !is_answering && !has_subprocess && self.shutdown.is_complete(&mut self.engine)
     }
 
     /// Delivers what the parts have left for each other, until nothing is left.
@@ -189,6 +146,7 @@ impl Supervisor {
                 self.on_milestone(milestone);
             } else if !self.engine.step()
                 && !self.reloader.advance(&mut self.engine)
+                && !self.advance_upgrade()
                 && !self.shutdown.advance(&mut self.engine)
             {
                 return (self.commands).answer_heard(&self.engine.apps, &mut self.engine.cx);
@@ -212,7 +170,7 @@ impl Supervisor {
             heap::trim();
         }
         if let Some(systemd) = &mut self.systemd {
-            if self.shutdown.has_begun() {
+            if self.shutdown.has_begun() && !self.shutdown.is_for_upgrade() {
                 systemd.on_stopping();
             }
             systemd.end_turn(
@@ -259,6 +217,8 @@ impl Supervisor {
             Io::Subprocess => {
                 engine.cx.reactor.set_timer(Io::Subprocess, None);
                 self.reloader.routes.on_subprocess(&mut engine.cx);
+                self.upgrade
+                    .on_subprocess(&mut self.commands, &mut engine.cx);
             }
             Io::Connection(key, readable) => engine.on_connection(key, readable),
             Io::Job(key) => engine.on_job(key),
@@ -334,7 +294,7 @@ impl Supervisor {
             Finished::Config(read) => {
                 let outcome = match self.shutdown.shutdown_mode() {
                     Some(_) => Err(Rejection::Failed(anyhow!("zso is stopping"))),
-                    None => read.and_then(|resolved| self.apply(resolved)),
+                    None => read.and_then(|resolved| self.reload(resolved)),
                 };
                 self.reloader.conclude(outcome, &mut self.engine.cx);
                 self.trim = TrimState::AfterReload;
@@ -362,8 +322,10 @@ impl Supervisor {
                     self.stop(ShutdownMode::Drain)
                 }
                 SIGHUP => self.reloader.request(),
-                SIGUSR2 => self.shutdown.request_restart(&mut self.engine),
-                _ if self.shutdown.has_begun() => self.stop(ShutdownMode::Abort),
+                SIGUSR2 => self.stop_for(Sequel::Restart),
+                _ if self.shutdown.has_begun() && !self.shutdown.is_for_upgrade() => {
+                    self.stop(ShutdownMode::Abort)
+                }
                 // Whoever sent it may send KILL in a few seconds, and only systemd gives more time.
                 _ if self.systemd.is_none() => self.stop(ShutdownMode::Brief),
                 _ => self.stop(ShutdownMode::Drain),
@@ -399,9 +361,12 @@ impl Supervisor {
                 commands.wait(caller, Awaits::NextReload, &mut cx.reactor);
                 self.reloader.request();
             }
+            Request::Upgrade if !self.shutdown.has_begun() || self.shutdown.is_for_upgrade() => {
+                self.upgrade.request(caller, commands, cx)
+            }
+            Request::Upgrade => commands.refuse_while_stopping(caller, &mut cx.reactor),
             Request::Command { .. } if self.shutdown.shutdown_mode().is_some() => {
-                let refusal = Reply::Refused("zso is stopping".to_owned());
-                commands.socket.reply(caller, &refusal, &mut cx.reactor);
+                commands.refuse_while_stopping(caller, &mut cx.reactor)
             }
             Request::Command {
                 command,
@@ -435,6 +400,7 @@ impl Supervisor {
 
     fn on_snapshot(&mut self, requester: Requester, mut snapshot: Snapshot) {
         snapshot.routes = self.reloader.routes.snapshot();
+        self.upgrade.describe(&mut snapshot);
         let reactor = &mut self.engine.cx.reactor;
         match requester {
             Requester::Caller(key) => {
@@ -455,7 +421,36 @@ impl Supervisor {
             })
     }
 
+    fn reload(&mut self, resolved: Resolved) -> Result<(), Rejection> {
+        if self.awaits_reload {
+            self.close_unwanted_sockets(&resolved.config.apps);
+        }
+        self.apply(resolved)?;
+        (self.awaits_reload, self.upgrade.error) = (false, None);
+        Ok(())
+    }
+
+    /// Returns whether the apps have begun to stop for it.
+    fn advance_upgrade(&mut self) -> bool {
+        let is_due = self.reloader.is_idle()
+            && self
+                .upgrade
+                .advance(&self.admin, &mut self.commands, &mut self.engine);
+        if is_due {
+            self.stop_for(Sequel::Upgrade);
+        }
+        is_due
+    }
+
+    fn stop_for(&mut self, sequel: Sequel) {
+        self.upgrade.cancel(&mut self.commands, &mut self.engine.cx);
+        let routed = self.reloader.routes.calls(&self.engine.apps);
+        self.shutdown
+            .request_sequel(sequel, routed, &mut self.engine);
+    }
+
     fn stop(&mut self, shutdown_mode: ShutdownMode) {
+        self.upgrade.cancel(&mut self.commands, &mut self.engine.cx);
         if shutdown_mode >= ShutdownMode::Now {
             self.reloader.routes.cancel(&mut self.engine.cx);
         }

@@ -1,7 +1,7 @@
 //! The supervisor's own end: after `offlineDelay`, after every app's end, and after the last
 //! client that it has taken.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use super::app::ManagedApp;
@@ -15,7 +15,7 @@ use super::reactor::Timer;
 use super::sockets::observer::list;
 use crate::config::human;
 use crate::listen::{FarEnd, Listener, NextOwner};
-use crate::policy::{Event, ShutdownMode, StopOrder};
+use crate::policy::{Event, ShutdownMode, StopOrder, first_to_stop};
 
 /// How long a stop waits for handshakes that began before it.
 const LAST_HANDSHAKES: Duration = Duration::from_secs(1);
@@ -32,13 +32,25 @@ pub enum Shutdown {
     Stopping(Box<Stopping>),
 }
 
+/// What follows the stop. New clients queue for it, wherever the sockets outlive this zso.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sequel {
+    /// By systemd, which has stored the sockets.
+    Restart,
+    Upgrade,
+}
+
 pub struct Stopping {
     shutdown_mode: ShutdownMode,
-    command: StopOrder<AppId>,
-    /// Of the last instance that was started before the stop.
+    /// The apps that are stopping now, in their order, and those that serve until these have.
+    group: Vec<AppId>,
+    order: StopOrder<AppId>,
+    later: BTreeSet<AppId>,
+    /// Each pair of apps of which the file says that the first uses the second.
+    declared: Vec<(AppId, AppId)>,
+    /// Of the last instance that was started before the group's stop.
     last_serial: u64,
-    /// New clients queue for the next zso, wherever the sockets outlive this one.
-    is_for_restart: bool,
+    sequel: Option<Sequel>,
     /// Since when every app has been gone.
     apps_gone: Option<Instant>,
     /// Nothing was left to do at the end of the last turn.
@@ -63,6 +75,14 @@ impl Shutdown {
         }
     }
 
+    pub fn is_for_upgrade(&self) -> bool {
+        matches!(self, Shutdown::Stopping(stopping) if stopping.sequel == Some(Sequel::Upgrade))
+    }
+
+    pub fn are_apps_gone(&self, engine: &Engine) -> bool {
+        matches!(self, Shutdown::Stopping(stopping) if stopping.are_apps_gone(engine))
+    }
+
     pub fn request(
         &mut self,
         shutdown_mode: ShutdownMode,
@@ -71,7 +91,7 @@ impl Shutdown {
     ) {
         match (&mut *self, offline_delay) {
             (Shutdown::Stopping(stopping), _) if shutdown_mode < ShutdownMode::Now => {
-                stopping.is_for_restart = false
+                stopping.sequel = None
             }
             (Shutdown::Announced(..), _) if shutdown_mode < ShutdownMode::Now => {}
             (Shutdown::Serving, Some(delay)) if shutdown_mode < ShutdownMode::Now => {
@@ -80,42 +100,63 @@ impl Shutdown {
                 engine.cx.reactor.set_timer(Timer::Shutdown, until);
                 *self = Shutdown::Announced(until, shutdown_mode);
             }
-            (_, Some(_) | None) => self.stop(shutdown_mode, false, engine),
+            (_, Some(_) | None) => self.stop(shutdown_mode, None, Vec::new(), engine),
         }
     }
 
-    pub fn request_restart(&mut self, engine: &mut Engine) {
-        if !self.has_begun() {
-            self.stop(ShutdownMode::Drain, true, engine);
+    /// `routed` has the web server among the apps, if it is one, paired with each of its sites.
+    pub fn request_sequel(
+        &mut self,
+        sequel: Sequel,
+        routed: Vec<(AppId, AppId)>,
+        engine: &mut Engine,
+    ) {
+        match self {
+            Shutdown::Serving => {
+                let mut declared = routed;
+                for id in engine.apps.iter().map(ManagedApp::id) {
+                    let needed = engine.arbiter.needs().needed_by(id);
+                    declared.extend(needed.into_iter().map(|it| (id, it)));
+                }
+                self.stop(ShutdownMode::Drain, Some(sequel), declared, engine)
+            }
+            // systemd waits for an exit, which an upgrade would not bring.
+            Shutdown::Stopping(stopping) => stopping.sequel = stopping.sequel.and(Some(sequel)),
+            Shutdown::Announced(..) => {}
         }
     }
 
-    fn stop(&mut self, shutdown_mode: ShutdownMode, is_for_restart: bool, engine: &mut Engine) {
-        if self.shutdown_mode().is_none() {
-            log::info!("stopping");
-            (engine.apps.iter_mut()).for_each(|app| leave_sockets(app, is_for_restart));
+    fn stop(
+        &mut self,
+        shutdown_mode: ShutdownMode,
+        sequel: Option<Sequel>,
+        declared: Vec<(AppId, AppId)>,
+        engine: &mut Engine,
+    ) {
+        match (self.shutdown_mode(), sequel) {
+            (None, Some(Sequel::Upgrade)) => log::info!("stopping the apps for an upgrade"),
+            (None, _) => log::info!("stopping"),
+            (Some(_), _) => {}
         }
         let shutdown_mode = self
             .shutdown_mode()
             .unwrap_or(shutdown_mode)
             .max(shutdown_mode);
-        let all = engine.apps.iter().map(ManagedApp::id).collect();
-        let (awake, calls) = match shutdown_mode >= ShutdownMode::Now {
-            true => Default::default(),
-            false => (
-                engine.apps.awake().map(ManagedApp::id).collect(),
-                calls_between_apps(engine),
-            ),
-        };
-        *self = Shutdown::Stopping(Box::new(Stopping {
+        let (none, now) = (BTreeSet::new, Instant::now());
+        let mut stopping = Box::new(Stopping {
             shutdown_mode,
-            command: StopOrder::new(all, awake, calls, shutdown_mode, Instant::now()),
-            last_serial: engine.apps.last_serial(),
-            is_for_restart,
+            group: Vec::new(),
+            order: StopOrder::new(none(), none(), Vec::new(), shutdown_mode, now),
+            later: engine.apps.iter().map(ManagedApp::id).collect(),
+            declared,
+            last_serial: 0,
+            sequel,
             apps_gone: None,
             was_settled: false,
             logged: ProgressLog::default(),
-        }));
+        });
+        stopping.begin_next_group(engine);
+        *self = Shutdown::Stopping(stopping);
         let cx = &mut engine.cx;
         cx.events
             .announce(Milestone::NoStart(None, "zso is stopping".to_owned()));
@@ -131,7 +172,7 @@ impl Shutdown {
         let Shutdown::Stopping(stopping) = self else {
             return None;
         };
-        leave_sockets(app, stopping.is_for_restart);
+        leave_sockets(app, stopping.sequel);
         Some(Event::Shutdown(stopping.shutdown_mode))
     }
 
@@ -140,10 +181,19 @@ impl Shutdown {
         let now = Instant::now();
         match self {
             &mut Shutdown::Announced(until, shutdown_mode) if now >= until => {
-                self.stop(shutdown_mode, false, engine)
+                self.stop(shutdown_mode, None, Vec::new(), engine)
             }
             Shutdown::Serving | Shutdown::Announced(..) => {}
             Shutdown::Stopping(stopping) => {
+                let is_gone = |&id: &AppId| {
+                    engine
+                        .apps
+                        .get(id)
+                        .is_none_or(|it| it.policy.has_shut_down())
+                };
+                if !stopping.later.is_empty() && stopping.group.iter().all(is_gone) {
+                    stopping.begin_next_group(engine);
+                }
                 let is_finishing = |id| {
                     let mut instances = engine
                         .apps
@@ -152,10 +202,10 @@ impl Shutdown {
                         .flat_map(ManagedApp::all_instances);
                     instances.any(|it| it.id().serial <= stopping.last_serial)
                 };
-                for (id, event) in stopping.command.advance(is_finishing, now) {
+                for (id, event) in stopping.order.advance(is_finishing, now) {
                     engine.cx.events.post(id, event);
                 }
-                if let Some(at) = stopping.command.deadline(now) {
+                if let Some(at) = stopping.order.deadline(now) {
                     engine.cx.reactor.set_timer(Timer::Shutdown, at);
                 }
                 if stopping.are_apps_gone(engine) {
@@ -214,14 +264,39 @@ impl Shutdown {
 }
 
 impl Stopping {
+    fn begin_next_group(&mut self, engine: &mut Engine) {
+        let is_orderly = self.shutdown_mode < ShutdownMode::Now;
+        let calls = if is_orderly {
+            calls_between_apps(engine)
+        } else {
+            Vec::new()
+        };
+        let group = first_to_stop(&self.later, &self.declared, &calls);
+        self.later.retain(|id| !group.contains(id));
+        for app in engine.apps.iter_mut().filter(|it| group.contains(&it.id())) {
+            leave_sockets(app, self.sequel);
+        }
+        let awake = engine.apps.awake().map(ManagedApp::id);
+        let awake = awake
+            .filter(|id| is_orderly && group.contains(id))
+            .collect();
+        self.group = group.iter().copied().collect();
+        self.order = StopOrder::new(group, awake, calls, self.shutdown_mode, Instant::now());
+        self.last_serial = engine.apps.last_serial();
+    }
+
     fn are_apps_gone(&self, Engine { apps, jobs, .. }: &Engine) -> bool {
         apps.all_asleep() && jobs.is_empty() && apps.iter().all(|app| app.policy.has_shut_down())
     }
 
     /// Seals what has stayed open although no restart is to come, so that its queue is served.
     fn seal_the_rest(&mut self, Engine { apps, cx, .. }: &mut Engine) {
-        let is_for_restart = self.is_for_restart;
-        let is_due = |it: &Listener| !(it.is_closing() || is_for_restart && it.outlives_zso());
+        let sequel = self.sequel;
+        let is_due = |it: &Listener| match sequel {
+            None => !it.is_closing(),
+            Some(Sequel::Restart) => !it.is_closing() && !it.outlives_zso(),
+            Some(Sequel::Upgrade) => false,
+        };
         for app in apps
             .iter_mut()
             .filter(|app| app.bound.listeners.iter().any(is_due))
@@ -235,11 +310,11 @@ impl Stopping {
     }
 }
 
-fn leave_sockets(app: &mut ManagedApp, is_for_restart: bool) {
-    let next = if is_for_restart {
-        NextOwner::Zso
-    } else {
-        NextOwner::SocketUnit
+fn leave_sockets(app: &mut ManagedApp, sequel: Option<Sequel>) {
+    let next = match sequel {
+        None => NextOwner::SocketUnit,
+        Some(Sequel::Restart) => NextOwner::Zso,
+        Some(Sequel::Upgrade) => NextOwner::Upgrade,
     };
     for listener in app
         .bound

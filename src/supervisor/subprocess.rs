@@ -13,7 +13,7 @@ use super::context::Context;
 use super::processes::Owner;
 use super::reactor::Io;
 use crate::config::human;
-use crate::process::{Launch, Tag};
+use crate::process::{Exit, Launch, Tag};
 use crate::state::text;
 
 /// `onChange` may restart an app, which drains first.
@@ -31,11 +31,13 @@ pub struct Subprocess {
     deadline: Instant,
     /// Once it is known, the last processes are being killed.
     result: Option<Result<(), String>>,
+    code: Option<i32>,
 }
 
 pub struct Completed {
     /// The error is such as "exited with status 1".
     pub result: Result<(), String>,
+    pub code: Option<i32>,
     /// The end of its stdout and stderr.
     pub output: String,
 }
@@ -58,6 +60,7 @@ impl Subprocess {
             output: Vec::new(),
             deadline: Instant::now() + TIMEOUT,
             result: None,
+            code: None,
         })
     }
 
@@ -67,6 +70,9 @@ impl Subprocess {
             cx.reactor.again(Io::Subprocess);
         }
         while let Some(death) = cx.processes.take_own_exit(self.tag) {
+            if let (true, Exit::Ran(status)) = (death.first, &death.exit) {
+                self.code = status.code();
+            }
             let result = self.result.get_or_insert(match death.exit.is_success() {
                 true => Ok(()),
                 false => Err(death.exit.to_string()),
@@ -74,21 +80,30 @@ impl Subprocess {
             if death.gone {
                 let (result, output) = (result.clone(), String::from_utf8_lossy(&self.output));
                 let output = output.trim_end().to_owned();
-                return Some(Completed { result, output });
+                return Some(Completed {
+                    result,
+                    code: self.code,
+                    output,
+                });
             }
         }
         match self.deadline.checked_duration_since(Instant::now()) {
             Some(left) if self.result.is_none() => {
                 cx.reactor.set_timer_within(Io::Subprocess, left)
             }
-            Some(_) | None => self.kill(&format!("did not end within {}", human(TIMEOUT)), cx),
+            _ if self.result.is_some() => self.kill(cx),
+            _ => self.cancel(&format!("did not end within {}", human(TIMEOUT)), cx),
         }
         None
     }
 
-    /// `why` becomes its result, unless it has one.
-    pub fn kill(&mut self, why: &str, cx: &mut Context) {
-        self.result.get_or_insert_with(|| Err(why.to_owned()));
+    /// It fails for this reason, even if its first process has just succeeded.
+    pub fn cancel(&mut self, why: &str, cx: &mut Context) {
+        self.result = Some(Err(why.to_owned()));
+        self.kill(cx);
+    }
+
+    fn kill(&self, cx: &mut Context) {
         (cx.processes.tracker.tree([self.tag])).signal(Signal::SIGKILL);
     }
 

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use libc::c_uint;
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::{self, ForkResult, Pid};
 
 /// The two sides of a fork, joined by a pipe.
@@ -64,13 +64,12 @@ impl ExitWatch {
         Ok(ExitWatch(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))
     }
 
-    pub fn wait(&self) -> io::Result<()> {
+    /// Returns whether the process has exited within that time.
+    pub fn wait(&self, milliseconds: u16) -> io::Result<bool> {
         let mut exit = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
-        loop {
-            match poll(&mut exit, PollTimeout::NONE) {
-                Err(Errno::EINTR) => {}
-                result => return result.map(drop).map_err(io::Error::from),
-            }
+        match poll(&mut exit, milliseconds) {
+            Err(Errno::EINTR) => Ok(false),
+            result => Ok(result? > 0),
         }
     }
 }

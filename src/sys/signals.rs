@@ -31,6 +31,15 @@ pub fn signal_deletions(folder: BorrowedFd<'_>) -> io::Result<()> {
     Ok(())
 }
 
+/// For before an exec: the next program would take the pending ones for its own descriptors', or
+/// die of them. They are queued again once it has blocked them.
+pub fn discard_io_signals() {
+    for signal in [arrival_signal(), libc::SIGIO] {
+        // SAFETY: it installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}
+
 pub enum IoSignal {
     /// See [`signal_deletions`].
     Deletion,

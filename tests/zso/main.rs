@@ -59,4 +59,5 @@ mod stopping;
 mod text;
 mod trees;
 mod udp;
+mod upgrade;
 mod users;

@@ -45,13 +45,25 @@ pub fn execute(file: Option<&Path>, arguments: StatusArgs) -> Result {
             );
         }
         if !arguments.json {
-            let routes = running.snapshot.routes.and_then(|routes| routes.error);
-            routes.into_iter().for_each(output::warning);
+            print_notices(running.snapshot);
         }
         return Ok(());
     }
     print(&offline(folder.as_ref(), names)?, &arguments)?;
     Err(target::not_running(folder.as_ref()))
+}
+
+fn print_notices(snapshot: Snapshot) {
+    if let Some(program) = snapshot.replaced_program {
+        output::note(format_args!(
+            "{program} has been replaced since zso started; `zso upgrade` switches to it"
+        ));
+    }
+    let errors = [
+        snapshot.upgrade_error,
+        snapshot.routes.and_then(|it| it.error),
+    ];
+    errors.into_iter().flatten().for_each(output::warning);
 }
 
 fn print(snapshot: &Snapshot, arguments: &StatusArgs) -> Result {
@@ -78,6 +90,8 @@ fn offline(folder: Option<&StateFolder>, names: &[String]) -> Result<Snapshot> {
         self_preservation: false,
         stopping: false,
         routes: None,
+        replaced_program: None,
+        upgrade_error: None,
         apps: Vec::new(),
     };
     if let Some(folder) = folder

@@ -21,6 +21,13 @@ pub struct RouteSettings {
     pub on_change: Option<CommandLine>,
 }
 
+impl RouteSettings {
+    /// Those on which the web server takes visitors, unless its own settings say otherwise.
+    pub fn ports(&self) -> Vec<u16> {
+        self.port.map_or(vec![80, 443], |port| vec![port.get()])
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RouteFormat {
     Caddy,

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
@@ -31,6 +32,8 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub struct AdminPorts {
     settings: config::AdminSettings,
     ports: Vec<AdminPort>,
+    /// New clients wait for the next zso.
+    is_paused: bool,
     /// The oldest first.
     clients: BTreeMap<usize, AdminConnection>,
     keys: Counter,
@@ -49,6 +52,40 @@ struct AdminPort {
 }
 
 impl AdminPorts {
+    /// With the ports that an upgrade has passed on, for `configure` to keep or close.
+    pub fn inherit(sockets: Vec<OwnedFd>, reactor: &Reactor) -> AdminPorts {
+        let port = |socket: Socket| {
+            reactor.watch(&socket, Io::Admin, Interest::READABLE).ok()?;
+            Some(AdminPort {
+                address: socket.local_addr().ok()?.as_socket()?,
+                dialect: Dialect::Http,
+                socket,
+            })
+        };
+        AdminPorts {
+            ports: sockets
+                .into_iter()
+                .map(Socket::from)
+                .filter_map(port)
+                .collect(),
+            ..AdminPorts::default()
+        }
+    }
+
+    /// Takes no further client. Returns whether the last one has gone.
+    pub fn pause(&mut self) -> bool {
+        self.is_paused = true;
+        self.clients.is_empty()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+        self.ports.iter().map(|port| Address::Tcp(port.address))
+    }
+
+    pub fn into_sockets(self) -> Vec<OwnedFd> {
+        self.ports.into_iter().map(|it| it.socket.into()).collect()
+    }
+
     /// Holds the ports of `wanted` and no others or, on failure, those that it held before.
     pub fn configure(&mut self, wanted: config::AdminSettings, cx: &Context) -> anyhow::Result<()> {
         let result = self.hold(wanted, cx);
@@ -94,7 +131,7 @@ impl AdminPorts {
     /// Takes one client from each port, and returns their keys.
     pub fn accept(&mut self, reactor: &mut Reactor) -> Vec<usize> {
         let mut accepted = Vec::new();
-        for port in &self.ports {
+        for port in self.ports.iter().filter(|_| !self.is_paused) {
             let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
             match check_room().and_then(|()| port.socket.accept4(flags)) {
                 Ok((client, _)) => {

@@ -43,6 +43,7 @@ pub enum Awaits {
     NextReload,
     ThisReload,
     Shutdown,
+    Upgrade,
 }
 
 /// A command that waits for one app.
@@ -71,6 +72,11 @@ impl Commands {
         self.pending
             .insert(caller, (awaits, ProgressLog::default()));
         reactor.set_timer_within(Timer::Progress, PROGRESS_PERIOD);
+    }
+
+    pub fn refuse_while_stopping(&mut self, caller: usize, reactor: &mut Reactor) {
+        let refusal = Reply::Refused("zso is stopping".to_owned());
+        self.socket.reply(caller, &refusal, reactor);
     }
 
     /// The named apps, or all for no name. Tells the caller of a name that is not known.
@@ -388,7 +394,7 @@ impl Commands {
             Awaits::NextReload | Awaits::ThisReload => {
                 app.listing != Listing::Current && app.is_awake()
             }
-            Awaits::Shutdown => app.is_awake(),
+            Awaits::Shutdown | Awaits::Upgrade => app.is_awake(),
         }
     }
 
@@ -423,6 +429,7 @@ impl Commands {
                 Awaits::Apps(_) | Awaits::Shutdown => {
                     progress::lines(&ids, "--now", self.offline_delay, engine)
                 }
+                Awaits::Upgrade => progress::lines(&ids, "`zso stop --now`", None, engine),
                 Awaits::NextReload | Awaits::ThisReload => {
                     progress::lines(&ids, "`zso sleep --now APP`", None, engine)
                 }

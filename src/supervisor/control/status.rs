@@ -98,6 +98,8 @@ impl Snapshots {
             self_preservation: engine.arbiter.is_preserving(),
             stopping: is_stopping,
             routes: None,
+            replaced_program: None,
+            upgrade_error: None,
             apps,
         };
         if trees.is_empty() {

@@ -29,8 +29,8 @@ use crate::supervisor::ids::AppId;
 use crate::supervisor::sockets::bound_app::BoundApp;
 
 pub struct Reloader {
-    /// The sockets that systemd has passed on.
-    inherited: InheritedSockets,
+    /// The sockets that systemd or an upgrade has passed on.
+    pub inherited: InheritedSockets,
     pub routes: Routes,
     is_reading: bool,
     /// The apps that wait for a socket, or for their predecessor's end.
@@ -57,6 +57,12 @@ impl Reloader {
 
     pub fn is_reading(&self) -> bool {
         self.is_reading
+    }
+
+    /// Whether no reload is under way, or asked for.
+    pub fn is_idle(&self) -> bool {
+        let is_busy = self.is_reading || self.is_requested || self.summary.is_some();
+        !is_busy && self.leaving.is_empty()
     }
 
     /// It begins when the last reload is complete.

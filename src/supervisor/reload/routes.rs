@@ -6,11 +6,13 @@ use std::path::Path;
 
 use super::plan::{AppPlan, Slot};
 use crate::config::{CommandLine, RouteSettings};
+use crate::listen::Listener;
 use crate::process::Launch;
 use crate::protocol::RoutesSnapshot;
 use crate::routes::{Route, RouteFile, render};
 use crate::supervisor::apps::Apps;
 use crate::supervisor::context::{Context, Finished};
+use crate::supervisor::ids::AppId;
 use crate::supervisor::subprocess::Subprocess;
 
 #[derive(Default)]
@@ -46,6 +48,21 @@ impl Routes {
             })
         });
         self.stage = Stage::Unwritten(render(settings, &routes.collect::<Vec<_>>()));
+    }
+
+    /// Each pair of apps of which the first is the web server, and the second one of its sites.
+    pub fn calls(&self, apps: &Apps) -> Vec<(AppId, AppId)> {
+        let ports = self
+            .settings
+            .as_ref()
+            .map(RouteSettings::ports)
+            .unwrap_or_default();
+        let is_its = |it: &Listener| it.address().port().is_some_and(|it| ports.contains(&it));
+        let servers = apps
+            .iter()
+            .filter(|app| app.bound.listeners.iter().any(is_its));
+        let sites = || apps.iter().filter(|app| !app.bound.config.hosts.is_empty());
+        (servers.flat_map(|server| sites().map(|site| (server.id(), site.id())))).collect()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -133,7 +150,7 @@ impl Routes {
 
     pub fn cancel(&mut self, cx: &mut Context) {
         if let Stage::Announcing(subprocess) = &mut self.stage {
-            subprocess.kill("zso is stopping", cx);
+            subprocess.cancel("zso is stopping", cx);
         }
     }
 
