@@ -1,8 +1,9 @@
-//! inetd.conf, as the inetd(8) of Debian's openbsd-inetd describes it.
+//! inetd.conf, as Debian's openbsd-inetd and GNU inetutils read it.
 
 use std::net::IpAddr;
 use std::path::Path;
 
+use super::daemon::Daemon;
 use super::input::{InputFile, Location};
 use super::ip_set::IpSet;
 use super::service::{
@@ -19,6 +20,8 @@ const FIELDS: &str =
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum IpVersion {
     Both,
+    /// IPv4, and the IPv6 addresses that the line spells out.
+    Unstated,
     V4,
     V6,
 }
@@ -33,10 +36,15 @@ pub fn read(
     system: &SystemFiles,
     collector: &mut Collector,
 ) -> Result<(), Error> {
-    let mut wrappers = match calls_libwrap(system)? {
-        true => Some(TcpWrappers::read(system)?),
-        false => None,
+    let calls_libwrap = |word: &str| word.starts_with('-') && word.contains('l');
+    let mut wrappers = match option(system, "openbsd-inetd", calls_libwrap)? {
+        Some(_) => Some(TcpWrappers::read(system)?),
+        None => None,
     };
+    if let Some(place) = option(system, "inetutils-inetd", |word| word == "--resolve")? {
+        let why = "zso looks up no names, and sets neither TCPLOCALHOST nor TCPREMOTEHOST";
+        collector.warn(&place, format!("--resolve is dropped: {why}"));
+    }
     let mut hosts = "*";
     for (place, words) in entries(source) {
         if let Some(default) = default_hosts(&words) {
@@ -60,12 +68,16 @@ pub fn read(
     Ok(())
 }
 
-/// Whether inetd is started with `-l`.
-fn calls_libwrap(system: &SystemFiles) -> Result<bool, Error> {
-    let file = system.file("default/openbsd-inetd")?;
-    let lines = file.iter().flat_map(InputFile::lines);
-    let mut words = lines.flat_map(|(_, line)| line.split([' ', '\t', '=', '"', '\'']));
-    Ok(words.any(|word| word.starts_with('-') && word.contains('l')))
+/// The line of the package's file in /etc/default that starts inetd with such an option.
+fn option(
+    system: &SystemFiles,
+    package: &str,
+    is_it: impl Fn(&str) -> bool,
+) -> Result<Option<Location>, Error> {
+    let file = system.file(&format!("default/{package}"))?;
+    let mut lines = file.iter().flat_map(InputFile::lines);
+    let found = lines.find(|(_, line)| line.split([' ', '\t', '=', '"', '\'']).any(&is_it));
+    Ok(found.map(|(place, _)| place))
 }
 
 /// An indented line continues the entry above, unless it is plainly one of its own.
@@ -133,14 +145,24 @@ fn service(
             Path::new("/").join(name.trim_start_matches('/')).into(),
         )]
     } else {
-        let family = match protocol.strip_prefix(transport.protocol()) {
+        let suffix = protocol.strip_prefix(transport.protocol());
+        let family = match suffix {
+            Some("") if system.daemon != Daemon::DualStackInetd => IpVersion::Unstated,
             Some("" | "46") => IpVersion::Both,
             Some("4") => IpVersion::V4,
             Some("6" | "6only") => IpVersion::V6,
             _ => return Err(bad(&format!("a protocol for a {kind} socket"), protocol)),
         };
         let port = system.port(name, transport)?;
-        let (ips, families) = addresses(hosts, family, protocol.ends_with("46"), system)?;
+        let mapped =
+            suffix == Some("46") || suffix == Some("6") && system.daemon == Daemon::GnuInetd;
+        let (ips, families) = addresses(hosts, family, mapped, system)?;
+        if family == IpVersion::Unstated
+            && system.daemon != Daemon::GnuInetd
+            && addresses(hosts, IpVersion::Both, mapped, system)?.0 != ips
+        {
+            collector.assume_ipv4(place, "write tcp46 or udp46");
+        }
         clients = families;
         let socket = |ip| transport.address(ip, port);
         ips.into_iter().map(socket).collect()
@@ -196,10 +218,14 @@ fn addresses(
     mapped: bool,
     system: &SystemFiles,
 ) -> Result<(Vec<IpAddr>, IpSet), Diagnostic> {
-    let is_wanted =
-        |ip: &IpAddr| family == IpVersion::Both || ip.is_ipv4() == (family == IpVersion::V4);
     let mut ips = Vec::new();
     for host in hosts.split(',') {
+        let is_wanted = |ip: &IpAddr| match family {
+            IpVersion::Both => true,
+            IpVersion::Unstated => ip.is_ipv4() || host.contains(':'),
+            IpVersion::V4 => ip.is_ipv4(),
+            IpVersion::V6 => ip.is_ipv6(),
+        };
         match host {
             "*" => ips.extend([ANY_IPV4, ANY_ADDRESS].into_iter().filter(is_wanted)),
             _ => ips.extend(system.addresses(host, is_wanted)?),

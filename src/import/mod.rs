@@ -4,6 +4,7 @@
 //! equivalent is an error with its line, and whatever else is lost comes back as a warning.
 //! Nothing is written, and the text has passed the loader.
 
+mod daemon;
 mod inetd;
 mod input;
 mod ip_set;
@@ -68,7 +69,9 @@ fn convert(path: &Path, command: &[String], system: &SystemFiles) -> Result<Impo
         }
         _ => xinetd::read(path, source.as_ref(), system, includes, &mut collector),
     }?;
-    let Collector { services, warnings } = collector;
+    let Collector {
+        services, warnings, ..
+    } = collector;
     if services.is_empty() {
         let error = Diagnostic::new("there is no enabled service that zso can run");
         return Err(whole(match warnings.is_empty() {

@@ -128,11 +128,21 @@ impl ImportedService {
 pub struct Collector {
     pub services: Vec<ImportedService>,
     pub warnings: Vec<String>,
+    has_assumed_ipv4: bool,
 }
 
 impl Collector {
     pub fn warn(&mut self, place: &Location, message: impl Display) {
         self.warnings.push(format!("{place}: {message}"));
+    }
+
+    /// Warns once an import that a service gets IPv4 alone for want of a sign that it had more.
+    pub fn assume_ipv4(&mut self, place: &Location, way_out: &str) {
+        if !std::mem::replace(&mut self.has_assumed_ipv4, true) {
+            let change = "this and any other service with no IP version listens on IPv4 only";
+            let why = "zso found no sign that the old daemon opened IPv6 too";
+            self.warn(place, format!("{change}: {why}; for both, {way_out}"));
+        }
     }
 
     pub fn skip(&mut self, place: &Location, name: &str, why: &str) {

@@ -5,6 +5,7 @@ use std::io;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
+use super::daemon::Daemon;
 use super::input::InputFile;
 use super::service::Transport;
 use crate::config::{Diagnostic, Error, quoted};
@@ -14,6 +15,7 @@ pub struct SystemFiles {
     ports: HashMap<(String, Transport), u16>,
     /// The users that some group lists as members.
     members: HashSet<String>,
+    pub daemon: Daemon,
     pub resolve: fn(&str) -> io::Result<Vec<IpAddr>>,
 }
 
@@ -26,6 +28,7 @@ impl SystemFiles {
             etc: etc.to_owned(),
             ports: HashMap::new(),
             members: HashSet::new(),
+            daemon: Daemon::beside(etc),
             resolve: |host| Ok((host, 0).to_socket_addrs()?.map(|to| to.ip()).collect()),
         };
         for (_, line) in system.file("services")?.iter().flat_map(InputFile::lines) {

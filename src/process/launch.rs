@@ -152,6 +152,11 @@ impl Launch {
         self.env.insert(name.into(), value.as_ref().into());
     }
 
+    /// Sets a variable unless the app's own settings do.
+    pub fn set_default(&mut self, name: &str, value: impl Into<OsString>) {
+        self.env.entry(name.into()).or_insert_with(|| value.into());
+    }
+
     /// Executes this, whatever the first argument says.
     pub fn execute(&mut self, program: &str) {
         program.clone_into(&mut self.program);

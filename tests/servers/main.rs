@@ -32,6 +32,7 @@ mod recipes;
 mod relay;
 mod samples;
 mod site;
+mod super_servers;
 mod systemd;
 mod terminal;
 mod waits;

@@ -74,6 +74,17 @@ fn an_xinetd_service_keeps_its_environment_and_limits() {
 }
 
 #[test]
+fn a_variable_of_the_service_wins_over_the_name_for_the_client() {
+    let project = Project::new();
+    let port = project.address().port();
+    let lines = "server = /usr/bin/printenv\nserver_args = PROTO REMOTE_HOST\nenv = PROTO=gopher";
+    project.write("mine", xinetd_service(&project, port, lines));
+    import_and_start(&project, "mine");
+    let values = answer("127.0.0.2", port, DEADLINE).unwrap();
+    assert_eq!(values, "gopher\n127.0.0.2\n");
+}
+
+#[test]
 fn clients_that_xinetd_refused_are_still_refused() {
     let project = Project::new();
     let port = project.address().port();

@@ -1,7 +1,7 @@
-//! Reads an `envFile`, as written for dotenv, `docker --env-file` or systemd.
+//! Reads an `envFile` in the dotenv format, by the rules in the manual's table.
 //!
-//! Those three disagree about `$` and `#`. A value is kept as it stands unless it plainly
-//! asks for more, and one that could be read both ways is refused. No message shows a value.
+//! Readers of that format disagree about `$NAME` and about a `#` with no space after it, so
+//! those are refused where they could be meant either way. No message shows a value.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;

@@ -6,7 +6,25 @@ fn read(text: &str) -> Result<Vec<(String, String)>, Error> {
 }
 
 #[test]
-fn files_for_dotenv_docker_and_systemd_are_read() {
+fn each_line_in_the_manual_gives_the_value_beside_it() {
+    let manual = include_str!("../../../docs/configuration.md");
+    let (_, table) = manual.split_once("| Line | Value | Rule |\n").unwrap();
+    let rows = table.lines().skip(1).take_while(|row| !row.is_empty());
+    let rows: Vec<Vec<_>> = rows
+        .map(|row| row.split('|').map(str::trim).collect())
+        .collect();
+    assert!(rows.len() > 5);
+    for row in rows {
+        let value = match read(row[1].trim_matches('`')) {
+            Ok(variables) => format!("`{}`", variables[0].1.replace('\n', "`, a new line, `")),
+            Err(_) => "an error".to_owned(),
+        };
+        assert_eq!(value, row[2], "{}", row[1]);
+    }
+}
+
+#[test]
+fn files_as_people_write_them_are_read() {
     for (text, expected) in [
         ("\u{feff}# a\r\n\r\n; b\r\n  export A = b \r\n", "b"),
         ("A=two words # a comment", "two words"),

@@ -1,5 +1,6 @@
 //! Files in, TOML out, on a made-up machine whose resolver asks nobody.
 
+mod daemons;
 mod inetd;
 mod properties;
 mod wrappers;
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 use tempfile::TempDir;
 use toml::{Table, Value};
 
+use super::daemon::Daemon;
 use super::{Imported, SystemFiles, convert};
 
 struct Etc(TempDir);
@@ -36,9 +38,18 @@ impl Etc {
         self
     }
 
-    /// Messages come with paths from this folder.
+    /// For the daemons of Debian 12.
     fn import(&self, name: &str) -> Result<Imported, String> {
+        match name {
+            "inetd.conf" | "i" => self.import_for(Daemon::DualStackInetd, name),
+            _ => self.import_for(Daemon::DualStackXinetd, name),
+        }
+    }
+
+    /// Messages come with paths from this folder.
+    fn import_for(&self, daemon: Daemon, name: &str) -> Result<Imported, String> {
         let mut system = SystemFiles::read(&self.path("")).unwrap();
+        system.daemon = daemon;
         system.resolve = |host| match host {
             "gate" => Ok(["10.0.0.1", "fd00::1"].map(|ip| ip.parse().unwrap()).into()),
             _ => Err(ErrorKind::NotFound.into()),

@@ -9,6 +9,7 @@ mod syntax;
 use std::net::IpAddr;
 use std::path::Path;
 
+use super::daemon::Daemon;
 use super::input::{IncludeStack, InputFile, Location};
 use super::ip_set::IpSet;
 use super::service::{ANY_ADDRESS, ANY_IPV4, Collector, ImportedService, Transport, basename};
@@ -125,7 +126,11 @@ fn add(
     let ip = match bound {
         Some(ips) => ips[0],
         None if has("IPV4") => ANY_IPV4,
-        None => ANY_ADDRESS,
+        None if has("IPV6") || system.daemon == Daemon::DualStackXinetd => ANY_ADDRESS,
+        None => {
+            collector.assume_ipv4(&block.place, "add the flag IPv6");
+            ANY_IPV4
+        }
     };
 
     let (mut server, daemon) = match attrs.get("redirect") {

@@ -1,7 +1,7 @@
 //! `handoff = "connection"`: a process for each client, with the connection on stdin and stdout.
 
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -80,8 +80,7 @@ impl PerConnection {
         app.count(Count::Starts, 1, cx);
         let spawned = self.template.clone().and_then(|mut launch| {
             if let Some(peer) = peer {
-                launch.set("REMOTE_ADDR", peer.ip().to_string());
-                launch.set("REMOTE_PORT", peer.port().to_string());
+                describe_client(&mut launch, &client, peer);
             }
             let fds = [client.as_fd(), client.as_fd(), self.stderr.as_fd()].map(Some);
             set_nonblocking(client.as_fd(), false)
@@ -154,6 +153,26 @@ impl PerConnection {
             }
         }
     }
+}
+
+/// Also under the names that xinetd and GNU inetd use. As theirs do, those show the addresses as
+/// the socket has them, so an IPv4 client of `[::]` is `::ffff:192.0.2.1`.
+fn describe_client(launch: &mut Launch, client: &Socket, peer: SocketAddr) {
+    launch.set("REMOTE_ADDR", peer.ip().to_string());
+    launch.set("REMOTE_PORT", peer.port().to_string());
+    let Some(local) = client.local_addr().ok().and_then(|local| local.as_socket()) else {
+        return;
+    };
+    let remote = match peer.ip() {
+        IpAddr::V4(ip) if local.is_ipv6() => ip.to_ipv6_mapped().into(),
+        ip => ip,
+    };
+    launch.set_default("REMOTE_HOST", remote.to_string());
+    launch.set_default("PROTO", "TCP");
+    launch.set_default("TCPREMOTEIP", remote.to_string());
+    launch.set_default("TCPREMOTEPORT", peer.port().to_string());
+    launch.set_default("TCPLOCALIP", local.ip().to_string());
+    launch.set_default("TCPLOCALPORT", local.port().to_string());
 }
 
 fn fail(
