@@ -2,6 +2,7 @@
 //! the program finds what the old daemon put in its environment.
 
 use std::collections::BTreeSet;
+use std::ops::RangeFrom;
 
 use nix::unistd::{Uid, User};
 
@@ -15,9 +16,8 @@ const PORT: u16 = 7000;
 /// What clients of these addresses hear: nothing if they are refused.
 type Answers = [BTreeSet<String>; 3];
 
-fn answers(lan: &Lan, first_client_port: u16) -> Answers {
+fn answers(lan: &Lan, ports: &mut RangeFrom<u16>) -> Answers {
     let (server, client) = (&lan.network.server, &lan.network.client);
-    let mut ports = first_client_port..;
     [(server, "127.0.0.1"), (server, "[::1]"), (client, SERVER)].map(|(machine, host)| {
         let from = ports.next().unwrap();
         let curl = format!("curl -sg --http0.9 --local-port {from} http://{host}:{PORT}/");
@@ -51,8 +51,9 @@ fn compare(daemon: &str, package: [&str; 2], file: &str, variables: &[&str], has
 
     let line = format!("sh -c 'exec env -i \"$(command -v $0)\" \"$@\"' {daemon}");
     let old = project.spawn(&server.as_user(&format!("{line} {}", file.display())));
+    let mut ports = 20000..;
     let before = wait_for("the daemon serves those that it should", || {
-        let heard = answers(&lan, 20001);
+        let heard = answers(&lan, &mut ports);
         let served = heard.each_ref().map(|lines| lines.contains("served"));
         (served == [true, has_ipv6, true]).then_some(heard)
     });
@@ -68,7 +69,7 @@ fn compare(daemon: &str, package: [&str; 2], file: &str, variables: &[&str], has
     let imported = project.zso("import --etc etc etc/services.conf").succeeds();
     assert_eq!(imported.stderr, "");
     lan.start(&imported.stdout);
-    for (before, after) in before.iter().zip(answers(&lan, 20011)) {
+    for (before, after) in before.iter().zip(answers(&lan, &mut ports)) {
         assert_eq!(before.is_empty(), after.is_empty(), "{before:?} {after:?}");
         assert!(before.is_subset(&after), "{before:?} {after:?}");
     }

@@ -6,13 +6,13 @@ use toml::{Table, Value};
 
 use crate::rig::{Project, assert_mentions};
 
-type Files<'a> = &'a [(&'a str, &'a str)];
+pub type Files<'a> = &'a [(&'a str, &'a str)];
 
 const SPRING_JAR: &str = "PK\u{1}\u{2}BOOT-INF/classes/";
 const GO_MOD: (&str, &str) = ("go.mod", "module hello\n");
 const GO_MAIN: &str = "package main\nfunc main() { http.ListenAndServe(\":8090\", nil) }\n";
 
-fn project_of(files: Files) -> Project {
+pub fn project_of(files: Files) -> Project {
     let project = Project::new();
     for (name, text) in files {
         project.write(name, text);
@@ -20,13 +20,13 @@ fn project_of(files: Files) -> Project {
     project
 }
 
-fn written(project: &Project) -> Value {
+pub fn written(project: &Project) -> Value {
     let text = fs::read_to_string(project.dir().join("zso.toml")).unwrap();
     text.parse::<Table>().unwrap()["apps"]["project"].clone()
 }
 
 #[track_caller]
-fn finds(files: Files, command: &str, app_port: Option<i64>) {
+pub fn finds(files: Files, command: &str, app_port: Option<i64>) {
     let project = project_of(files);
     let init = project.zso(&format!("init --listen {}", project.address()));
     init.succeeds().says(&["zso start"]);
@@ -37,7 +37,7 @@ fn finds(files: Files, command: &str, app_port: Option<i64>) {
 }
 
 #[track_caller]
-fn refuses(files: Files, code: i32, parts: &[&str]) {
+pub fn refuses(files: Files, code: i32, parts: &[&str]) {
     let project = project_of(files);
     project.zso("init").exits(code).complains(parts);
     assert!(!project.dir().join("zso.toml").exists());
@@ -112,15 +112,6 @@ fn a_node_project_is_followed_into_its_scripts_and_code() {
     finds(&[dev, ("pnpm-lock.yaml", "")], "pnpm run dev", Some(5173));
     let circle = r#"{"scripts": {"start": "npm run a", "a": "npm start"}}"#;
     finds(&[("package.json", circle)], "npm start", None);
-}
-
-#[test]
-fn django_gets_gunicorn_if_it_requires_it() {
-    let (manage, wsgi) = (("manage.py", ""), ("shop/wsgi.py", ""));
-    finds(&[manage, wsgi], "python3 manage.py runserver $PORT", None);
-    let (needs, venv) = (("requirements.txt", "gunicorn\n"), (".venv/bin/python", ""));
-    let command = ".venv/bin/python -m gunicorn shop.wsgi";
-    finds(&[manage, wsgi, needs, venv], command, None);
 }
 
 #[test]

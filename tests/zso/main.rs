@@ -31,6 +31,8 @@ mod idle;
 mod import;
 mod including;
 mod init;
+mod init_compose;
+mod init_frameworks;
 mod kernels;
 mod lanes;
 mod limits;

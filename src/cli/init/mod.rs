@@ -1,15 +1,20 @@
 //! `zso init`: writes a zso.toml for the project in a folder. It runs none of the project's
 //! code, never replaces a file, and leaves none that zso would refuse.
 
+mod compose;
 mod graceful;
+mod node;
 mod port;
 mod project;
+mod python;
 mod render;
+mod server;
 mod source;
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::net::{Ipv4Addr, TcpListener};
+use std::num::NonZeroU16;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path, PathBuf};
 
@@ -20,7 +25,7 @@ use super::{Error, Result, output, target};
 use crate::config::{self, Address, Config};
 use crate::state::text;
 use port::DetectedPort;
-use project::Server;
+use server::Server;
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
@@ -30,25 +35,39 @@ pub struct Arguments {
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
 
+    /// Serve the Compose file, through this published port [default: its web server's]
+    #[arg(long, value_name = "PORT", conflicts_with = "command")]
+    compose: Option<Option<NonZeroU16>>,
+
     /// The server and its arguments [default: found from the project's files]
     #[arg(last = true)]
     command: Vec<String>,
 }
 
-pub fn execute(file: Option<&Path>, Arguments { listen, command }: Arguments) -> Result {
+pub fn execute(file: Option<&Path>, arguments: Arguments) -> Result {
+    let Arguments {
+        listen,
+        compose,
+        command,
+    } = arguments;
     let path = destination(file)?;
     let dir = path.parent().unwrap_or(&path);
     if path.symlink_metadata().is_ok() {
         return Err(exists(&path));
     }
-    let server = if command.is_empty() {
+    let server = if let Some(port) = compose {
+        compose::through(port.map(NonZeroU16::get), dir)?
+    } else if command.is_empty() {
         project::detect(dir)?
     } else {
         let given = as_flags("0", command, dir)?;
         Server::new("the command line", given.apps[0].command.to_string())
     };
-    let port = port::of(&server.command, dir);
-    let listen = listen.unwrap_or_else(|| free_port(&port, server.usual_port).to_string());
+    let port = match server.stack {
+        Some(_) => DetectedPort::Variable,
+        None => port::of(&server.command, dir),
+    };
+    let listen = listen.unwrap_or_else(|| free_port(&port, &server).to_string());
     let app = as_flags(&listen, vec!["true".into()], dir)?.apps.remove(0);
 
     create(&path, &render::file(&app, &listen, &server, &port))?;
@@ -58,6 +77,7 @@ pub fn execute(file: Option<&Path>, Arguments { listen, command }: Arguments) ->
         Error::Usage(format!("cannot use the command of {origin}: {error}"))
     })?;
     output::result(&summary(&path, file.is_some(), &server, &config))?;
+    server.warnings.iter().for_each(output::warning);
     config::verify(&config).iter().for_each(output::warning);
     Ok(())
 }
@@ -84,12 +104,14 @@ fn as_flags(listen: &str, command: Vec<String>, dir: &Path) -> Result<Config> {
     Ok(config::from_flags(&flags, dir)?)
 }
 
-fn free_port(port: &DetectedPort, usual: u16) -> u16 {
+fn free_port(port: &DetectedPort, server: &Server) -> u16 {
     let wanted = match *port {
         DetectedPort::Fixed { number, .. } if number >= FIRST_UNPRIVILEGED_PORT => number,
-        _ => usual,
+        _ => server.usual_port,
     };
+    let taken = server.stack.as_ref().map_or(&[][..], |stack| &stack.taken);
     (wanted..=u16::MAX)
+        .filter(|port| !taken.contains(port))
         .find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
         .unwrap_or(wanted)
 }
@@ -119,7 +141,7 @@ fn exists(path: &Path) -> Error {
 fn summary(path: &Path, is_named: bool, server: &Server, config: &Config) -> String {
     let app = &config.apps[0];
     let address = &app.listen[0].address;
-    let quoted = |path: &Path| project::word(&path.to_string_lossy());
+    let quoted = |path: &Path| server::word(&path.to_string_lossy());
     let flag = if is_named {
         format!(" -c {}", quoted(path))
     } else {
@@ -133,7 +155,14 @@ fn summary(path: &Path, is_named: bool, server: &Server, config: &Config) -> Str
     ];
     lines.extend(server.prepare.iter().map(|step| format!("  {step}")));
     lines.push(format!("  zso start{flag}"));
+    let is_http = (server.stack.as_ref()).is_none_or(|stack| {
+        stack
+            .url
+            .as_ref()
+            .is_some_and(|url| url.starts_with("http:"))
+    });
     lines.extend(match address {
+        _ if !is_http => None,
         Address::Tcp(tcp) if tcp.port() != 0 => Some(format!("  curl http://{tcp}/")),
         Address::Unix(path) => Some(format!(
             "  curl --unix-socket {} http://localhost/",

@@ -23,12 +23,35 @@ const HABITS: &[(&[&str], u16)] = &[
     (&["ng", "serve"], 4200),
     (&["next"], 3000),
     (&["nuxt"], 3000),
+    (&["nuxi"], 3000),
+    (&["react-router", "dev"], 5173),
+    (&["remix", "vite:dev"], 5173),
+    (&["webpack", "serve"], 8080),
+    (&["webpack-dev-server"], 8080),
+    (&["vue-cli-service", "serve"], 8080),
+    (&["parcel"], 1234),
+    (&["gatsby", "develop"], 8000),
+    (&["docusaurus"], 3000),
     (&["react-scripts"], 3000),
     (&["flask"], 5000),
     (&["uvicorn"], 8000),
     (&["fastapi"], 8000),
     (&["runserver"], 8000),
     (&["http.server"], 8000),
+];
+
+/// Programs by the file in which a project may give them another port, but for its extension.
+const SETTINGS: &[(&str, &str)] = &[
+    ("vite", "vite.config"),
+    ("react-router", "vite.config"),
+    ("remix", "vite.config"),
+    ("astro", "astro.config"),
+    ("nuxt", "nuxt.config"),
+    ("nuxi", "nuxt.config"),
+    ("webpack", "webpack.config"),
+    ("webpack-dev-server", "webpack.config"),
+    ("ng", "angular"),
+    ("nest", "src/main"),
 ];
 
 #[derive(Debug, PartialEq, Eq)]
@@ -108,10 +131,12 @@ fn in_settings(words: &[&str], programs: &[&str], dir: &Path) -> Option<Detected
         let texts: Vec<_> = texts.map(|path| (path.clone(), glance(&path))).collect();
         in_sources(&texts, dir)
     };
+    let settings = SETTINGS.iter().find(|(name, _)| programs.contains(name));
     if programs.contains(&"puma") {
         in_files(&[after("-C").unwrap_or(&"config/puma.rb")])
-    } else if programs.contains(&"vite") && !programs.contains(&"preview") {
-        in_files(&["vite.config.js", "vite.config.ts", "vite.config.mjs"])
+    } else if let Some((_, stem)) = settings.filter(|_| !programs.contains(&"preview")) {
+        let files = ["js", "ts", "mjs", "mts", "cjs", "json"].map(|end| format!("{stem}.{end}"));
+        in_files(&files.each_ref().map(String::as_str))
     } else if programs.contains(&"gunicorn") {
         in_files(&[after("-c").unwrap_or(&"gunicorn.conf.py")]).or(Some(DetectedPort::Variable))
     } else {

@@ -3,77 +3,35 @@
 use std::path::Path;
 
 use anyhow::anyhow;
-use serde_json::Value;
 
+use super::server::{GIVE_COMMAND, Server, at_most_one, word};
 use super::source::{self, names_in};
+use super::{compose, node, python};
 use crate::cli::{Error, Result};
-
-const GIVE_COMMAND: &str = "give the command, as in `zso init -- ./server --port 8000`";
-
-pub struct Server {
-    /// Where the command was found.
-    pub origin: String,
-    /// A line of shell.
-    pub command: String,
-    /// Where such a server listens by habit.
-    pub usual_port: u16,
-    pub env_file: Option<&'static str>,
-    pub compiles: bool,
-    /// What to run once, before the first start.
-    pub prepare: Option<String>,
-    pub notes: Vec<String>,
-}
-
-impl Server {
-    pub fn new(origin: &str, command: String) -> Server {
-        Server {
-            origin: origin.to_owned(),
-            command,
-            usual_port: 8000,
-            env_file: None,
-            compiles: false,
-            prepare: None,
-            notes: Vec::new(),
-        }
-    }
-
-    fn compiled(origin: &str, command: String) -> Server {
-        let note = "This builds first if the code changed. Naming the built program wakes faster.";
-        Server {
-            usual_port: 8080,
-            compiles: true,
-            notes: vec![note.into()],
-            ..Server::new(origin, command)
-        }
-    }
-}
 
 pub fn detect(dir: &Path) -> Result<Server> {
     // Projects in other languages often have a package.json for their assets.
-    for kind in [procfile, django, rack, go, cargo, node, jar] {
-        if let Some(server) = kind(dir)? {
+    #[rustfmt::skip]
+    let kinds = [
+        procfile, compose::of_own_code, python::django, rack, php, go, cargo,
+        python::fastapi, python::flask, node::detect, jar, compose::detect,
+    ];
+    for kind in kinds {
+        if let Some(mut server) = kind(dir)? {
+            if let Some(file) = compose::file(dir).filter(|_| server.stack.is_none()) {
+                let note = format!("zso does not start the services of {file}.");
+                server.notes.push(note);
+            }
             return Ok(server);
         }
     }
     Err(anyhow!(
-        "found no server in {}\n  zso looks for a Procfile with a web line, manage.py, config.ru, \
-         a Go or Cargo program,\n  a package.json with a start script, and a jar\n  {GIVE_COMMAND}",
+        "found no server in {}\n  zso looks for a Procfile with a web line, a Django, FastAPI or \
+         Flask app, config.ru,\n  artisan or public/index.php, a Go or Cargo program, a \
+         package.json with a start script,\n  a jar, and a Compose file\n  {GIVE_COMMAND}",
         dir.display()
     )
     .into())
-}
-
-/// `text` as one word of a shell.
-pub fn word(text: &str) -> String {
-    shlex::try_quote(text).map_or_else(|_| text.to_owned(), Into::into)
-}
-
-fn at_most_one(mut found: Vec<String>, what: &str) -> Result<Option<String>> {
-    if found.len() > 1 {
-        let found = found.join(", ");
-        return Err(anyhow!("found several {what}: {found}\n  {GIVE_COMMAND}").into());
-    }
-    Ok(found.pop())
 }
 
 fn procfile(dir: &Path) -> Result<Option<Server>> {
@@ -106,31 +64,7 @@ fn procfile(dir: &Path) -> Result<Option<Server>> {
         // Whatever runs a Procfile reads this file too.
         env_file: dir.join(".env").is_file().then_some(".env"),
         notes: Vec::from_iter(note),
-        ..Server::new(&file, command.to_owned())
-    }))
-}
-
-fn django(dir: &Path) -> Result<Option<Server>> {
-    if !dir.join("manage.py").is_file() {
-        return Ok(None);
-    }
-    let mut in_venv = [".venv/bin/python", "venv/bin/python", "env/bin/python"].into_iter();
-    let python = in_venv.find(|python| dir.join(python).is_file());
-    let python = python.unwrap_or("python3");
-    let has_gunicorn = ["requirements.txt", "pyproject.toml", "Pipfile"]
-        .iter()
-        .any(|file| source::glance(&dir.join(file)).contains("gunicorn"));
-    let mut packages = names_in(dir).into_iter();
-    let wsgi = packages.find(|package| dir.join(package).join("wsgi.py").is_file());
-    Ok(Some(match wsgi.filter(|_| has_gunicorn) {
-        Some(package) => {
-            let module = word(&format!("{package}.wsgi"));
-            Server::new("manage.py", format!("{python} -m gunicorn {module}"))
-        }
-        None => Server {
-            notes: vec!["Django's development server. For production, use gunicorn.".into()],
-            ..Server::new("manage.py", format!("{python} manage.py runserver $PORT"))
-        },
+        ..Server::new(&file, python::in_venv(command, dir))
     }))
 }
 
@@ -146,9 +80,33 @@ fn rack(dir: &Path) -> Result<Option<Server>> {
     } else {
         "bundle exec rackup"
     };
+    let lacks_gems = !gems.is_empty() && !dir.join("Gemfile.lock").exists();
     Ok(Some(Server {
         usual_port: 3000,
+        prepare: Vec::from_iter(lacks_gems.then(|| "bundle install".into())),
         ..Server::new("config.ru", command.into())
+    }))
+}
+
+fn php(dir: &Path) -> Result<Option<Server>> {
+    let servers = [
+        ("artisan", "php artisan serve --port $PORT"),
+        ("public/index.php", "php -S 127.0.0.1:$PORT -t public"),
+    ];
+    let found = (servers.into_iter()).find(|(file, _)| dir.join(file).is_file());
+    let lacks = |list, folder| dir.join(list).is_file() && !dir.join(folder).exists();
+    let mut prepare = Vec::new();
+    if lacks("composer.json", "vendor") {
+        prepare.push("composer install".into());
+    }
+    // A page that uses Vite's assets fails until they are built.
+    if ["vite.config.js", "vite.config.ts"].map(|file| lacks(file, "public/build")) != [false; 2] {
+        prepare.push("npm install && npm run build".into());
+    }
+    Ok(found.map(|(file, command)| Server {
+        prepare,
+        notes: vec!["PHP's development server. For production, use php-fpm.".into()],
+        ..Server::new(file, command.into())
     }))
 }
 
@@ -190,45 +148,8 @@ fn cargo(dir: &Path) -> Result<Option<Server>> {
         || at_most_one(programs, "Rust programs")?.is_some()
         || manifest.contains("[[bin]]");
     Ok(runs.then(|| Server {
-        prepare: Some("cargo build --release".into()),
+        prepare: vec!["cargo build --release".into()],
         ..Server::compiled("Cargo.toml", "cargo run --release".into())
-    }))
-}
-
-fn node(dir: &Path) -> Result<Option<Server>> {
-    let Some(package) = source::package_json(dir)? else {
-        return Ok(None);
-    };
-    let declared = package["packageManager"].as_str().unwrap_or_default();
-    let locks = [
-        ("pnpm", "pnpm-lock.yaml"),
-        ("yarn", "yarn.lock"),
-        ("bun", "bun.lock"),
-        ("bun", "bun.lockb"),
-    ];
-    let manager = (locks.into_iter())
-        .find(|(name, lock)| declared.starts_with(name) || dir.join(lock).exists())
-        .map_or("npm", |(name, _)| name);
-    let script = |name| package["scripts"][name].as_str().map(|line| (name, line));
-    let scripts = ["start", "dev", "serve"].into_iter();
-    let entries = package["main"].as_str().into_iter();
-    let mut entries = entries.chain(["server.js", "app.js", "index.js"]);
-    let command = match scripts.filter_map(script).next() {
-        Some(("start", _)) => format!("{manager} start"),
-        Some((name, _)) => format!("{manager} run {name}"),
-        None => match entries.find(|file| dir.join(file).is_file()) {
-            Some(file) => format!("node {}", word(file)),
-            None => return Ok(None),
-        },
-    };
-    let has_any = |list: &Value| list.as_object().is_some_and(|list| !list.is_empty());
-    let has_dependencies =
-        has_any(&package["dependencies"]) || has_any(&package["devDependencies"]);
-    let lacks_them = has_dependencies && !dir.join("node_modules").exists();
-    Ok(Some(Server {
-        usual_port: 3000,
-        prepare: lacks_them.then(|| format!("{manager} install")),
-        ..Server::new("package.json", command)
     }))
 }
 

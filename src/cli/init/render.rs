@@ -3,7 +3,7 @@
 
 use super::graceful;
 use super::port::DetectedPort;
-use super::project::Server;
+use super::server::{Server, Stack};
 use crate::config::{Address, AppConfig};
 
 pub fn file(app: &AppConfig, listen: &str, server: &Server, port: &DetectedPort) -> String {
@@ -34,14 +34,21 @@ pub fn file(app: &AppConfig, listen: &str, server: &Server, port: &DetectedPort)
     if let Address::Tcp(_) = app.listen[0].address {
         lines.extend(app_port(port));
     }
+    if let Some(path) = server.ready_path {
+        lines.push(comment(
+            "Until this answers, the server shows a loading page with status 503.",
+        ));
+        lines.push(format!("ready.http = {}", quoted(path)));
+    }
+    lines.extend(server.stack.iter().flat_map(proxy));
     if let Some(name) = graceful::server(&server.command) {
         lines.push(comment(&format!(
             "{name} finishes its requests on TERM, so zso need not wait for its connections."
         )));
         lines.push("graceful = true".into());
     }
-    if server.compiles {
-        lines.push(comment("Time for the compiler."));
+    if let Some(reason) = server.slow_start {
+        lines.push(comment(reason));
         lines.push("startTimeout = \"10min\"".into());
     }
     lines.push(comment(
@@ -49,6 +56,24 @@ pub fn file(app: &AppConfig, listen: &str, server: &Server, port: &DetectedPort)
     ));
     lines.push("idleTimeout = 300".into());
     lines.join("\n") + "\n"
+}
+
+fn proxy(stack: &Stack) -> Vec<String> {
+    let mut lines = vec![
+        format!("stopCommand = {}", quoted(&stack.stop_command)),
+        comment("zso relays its clients to the port that the container publishes."),
+        "handoff = \"proxy\"".into(),
+        format!("upstream = \"{}\"", stack.upstream),
+        comment("That port accepts connections before the server in the container does."),
+    ];
+    // Unlike with `ready.http`, a 404 or a 401 will do. A gateway's error or no answer will not.
+    let curl = "curl -gks --noproxy '*' -o /dev/null -w '%{http_code}'";
+    let asks = |url| format!("{curl} {url} | grep -qvE '000|50[234]'");
+    lines.push(match &stack.url {
+        Some(url) => format!("ready.command = {}", quoted(&asks(url))),
+        None => comment("So set ready.command to a command that exits 0 once the server answers."),
+    });
+    lines
 }
 
 fn app_port(port: &DetectedPort) -> Vec<String> {

@@ -11,7 +11,7 @@ use crate::cli::{Error, Result};
 use crate::config;
 
 const MAX_SIZE: usize = 4 << 20;
-const MAX_SOURCES: usize = 200;
+pub const MAX_SOURCES: usize = 200;
 
 pub fn read(path: &Path) -> Result<String> {
     Ok(config::read_text(path, MAX_SIZE)?)
