@@ -153,7 +153,7 @@ impl Launch {
     }
 
     /// Sets a variable unless the app's own settings do.
-    pub fn set_default(&mut self, name: &str, value: impl Into<OsString>) {
+    pub fn set_unless_configured(&mut self, name: &str, value: impl Into<OsString>) {
         self.env.entry(name.into()).or_insert_with(|| value.into());
     }
 
@@ -193,7 +193,7 @@ impl Launch {
     /// Sets the variable, unless the app or zso's own environment does.
     pub fn set_default(&mut self, name: &str, value: &str) {
         if self.credentials.is_some() || std::env::var_os(name).is_none() {
-            self.env.entry(name.into()).or_insert_with(|| value.into());
+            self.set_unless_configured(name, value);
         }
     }
 

@@ -167,12 +167,12 @@ fn describe_client(launch: &mut Launch, client: &Socket, peer: SocketAddr) {
         IpAddr::V4(ip) if local.is_ipv6() => ip.to_ipv6_mapped().into(),
         ip => ip,
     };
-    launch.set_default("REMOTE_HOST", remote.to_string());
-    launch.set_default("PROTO", "TCP");
-    launch.set_default("TCPREMOTEIP", remote.to_string());
-    launch.set_default("TCPREMOTEPORT", peer.port().to_string());
-    launch.set_default("TCPLOCALIP", local.ip().to_string());
-    launch.set_default("TCPLOCALPORT", local.port().to_string());
+    launch.set_unless_configured("REMOTE_HOST", remote.to_string());
+    launch.set_unless_configured("PROTO", "TCP");
+    launch.set_unless_configured("TCPREMOTEIP", remote.to_string());
+    launch.set_unless_configured("TCPREMOTEPORT", peer.port().to_string());
+    launch.set_unless_configured("TCPLOCALIP", local.ip().to_string());
+    launch.set_unless_configured("TCPLOCALPORT", local.port().to_string());
 }
 
 fn fail(
