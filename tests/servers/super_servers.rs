@@ -49,7 +49,8 @@ fn compare(daemon: &str, package: [&str; 2], file: &str, variables: &[&str], has
         .replace("@SCRIPT@", script.to_str().unwrap());
     let file = project.write("etc/services.conf", file);
 
-    let line = format!("sh -c 'exec env -i \"$(command -v $0)\" \"$@\"' {daemon}");
+    // openbsd-inetd crashes with no variable at all.
+    let line = format!("sh -c 'exec env -i PWD=/ \"$(command -v $0)\" \"$@\"' {daemon}");
     let old = project.spawn(&server.as_user(&format!("{line} {}", file.display())));
     let mut ports = 20000..;
     let before = wait_for("the daemon serves those that it should", || {
