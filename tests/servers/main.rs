@@ -8,6 +8,7 @@
 #[path = "../rig/mod.rs"]
 pub mod rig;
 
+mod balancing;
 mod clock;
 mod container;
 mod cookbook;
@@ -16,7 +17,6 @@ mod deploys;
 mod exchanges;
 mod floods;
 mod graceful;
-mod hosts;
 mod idleness;
 mod imported;
 mod init;
@@ -30,6 +30,7 @@ mod peers;
 mod pools;
 mod recipes;
 mod relay;
+mod routes;
 mod samples;
 mod site;
 mod super_servers;

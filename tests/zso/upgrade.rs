@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
 
+use crate::hibernation::check;
 use crate::rig::{Load, Project, Running, declare, holds_for, processes, wait_until};
 
 /// Where the supervisor's program is installed. The commands use the project's own copy.
@@ -317,12 +318,14 @@ fn a_request_of_the_web_server_still_wakes_a_site_while_the_apps_stop() {
 }
 
 #[test]
-fn a_frozen_app_is_thawed_to_stop_in_good_order() {
-    let (project, web) = declare("test-server", "freezeAfter = 0.1");
+fn a_hibernated_app_gets_its_memory_back_to_stop_in_good_order() {
+    let (project, web) = declare("test-server --memory 8", "");
     start(&project, "");
-    let app = web.get("/").pid();
-    project.wait_for_state("web", "frozen");
-    project.zso("upgrade").succeeds();
-    assert_eq!(project.events("SIGTERM"), [app]);
-    project.assert_only_the_supervisor_runs();
+    for _ in 0..2 {
+        let (app, _) = check(&web);
+        project.zso("hibernate web").succeeds();
+        project.zso("upgrade").succeeds();
+        assert_eq!(project.events("whole").last(), Some(&app));
+        project.assert_only_the_supervisor_runs();
+    }
 }

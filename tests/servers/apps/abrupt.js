@@ -24,6 +24,8 @@ async function answer(request, response) {
   switch (route) {
     case "peer":
       return response.end(`${request.socket.remoteAddress}:${request.socket.remotePort}\n`);
+    case "request":
+      return response.end(JSON.stringify({ headers: request.headers, bytes: request.socket.bytesRead }));
     case "hold":
       await hold();
       break;

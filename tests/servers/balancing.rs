@@ -1,10 +1,10 @@
-//! Two zso hosts behind a real HAProxy, which runs the file that docs/hosts.md shows.
+//! Two zso hosts behind a real HAProxy, which runs the file that docs/balancing.md shows.
 
 use std::collections::HashMap;
 
 use crate::rig::{Address, Host, Load, Project, Running, holds_for, wait_until};
 
-const MANUAL: &str = include_str!("../../docs/hosts.md");
+const MANUAL: &str = include_str!("../../docs/balancing.md");
 const NAMES: [&str; 2] = ["one", "two"];
 
 struct Cluster {
