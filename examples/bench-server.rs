@@ -1,8 +1,9 @@
 //! The tiny server that the benchmark runs under every activator: `bench-server SOURCE [HABIT]`.
 //!
 //! SOURCE is a port to bind, `fds`, `stdin` (the listener) or `connection` (the client on stdin).
-//! HABIT is `once` (exit after one answer), `chatty` (log 100 MB/s) or `spawn` (a process for each
-//! client). An answer holds the pid and the bytes logged so far; `GET /bulk` never ends.
+//! HABIT is `once` (exit after one answer), `chatty` (log 100 MB/s), `holds N` (N MB of memory) or
+//! `spawn` (a process for each client).
+//! An answer holds the pid and the bytes logged so far; `GET /bulk` never ends.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -38,6 +39,11 @@ fn main() -> io::Result<()> {
     match words.get(2).map(String::as_str) {
         Some("once") => answer(&listener.accept()?.0).map(drop),
         Some("spawn") => spawn_for_each(&listener, &words[0]),
+        Some("holds") => {
+            let megabytes: usize = words[3].parse().map_err(io::Error::other)?;
+            let _memory = std::hint::black_box(vec![1_u8; megabytes * 1_000_000]);
+            serve(listener)
+        }
         Some("chatty") => {
             thread::spawn(chatter);
             serve(listener)

@@ -104,6 +104,16 @@ pub fn get(port: u16, path: &str) -> Result<()> {
     body(&Call::new(port, path, Reuse::Close)?.read_to_end()?).map(drop)
 }
 
+/// The milliseconds from before `connect` to the first byte of any server's answer.
+pub fn first_reply(port: u16, path: &str) -> Result<f64> {
+    let call = Call::new(port, path, Reuse::Close)?;
+    while let Err(error) = call.stream.peek(&mut [0]) {
+        ensure!(error.kind() == ErrorKind::Interrupted, "no answer: {error}");
+    }
+    let milliseconds = milliseconds_since(call.start);
+    body(&call.read_to_end()?).map(|_| milliseconds)
+}
+
 /// One second of wrk.
 pub fn requests_per_second(port: u16, connections: usize, reuse: Reuse) -> Result<f64> {
     let mut wrk = Command::new("wrk");

@@ -8,6 +8,8 @@ pub struct Findings {
     pub tables: Vec<Table>,
     /// Targets for what the tables show. The manual leaves these out.
     pub checks: Vec<Figure>,
+    /// For the plot, beside those that are made from the figures.
+    pub panels: Vec<Panel>,
 }
 
 impl Findings {
@@ -15,6 +17,7 @@ impl Findings {
         self.figures.extend(more.figures);
         self.tables.extend(more.tables);
         self.checks.extend(more.checks);
+        self.panels.extend(more.panels);
     }
 }
 
@@ -41,6 +44,13 @@ pub struct Table {
     pub title: String,
     pub head: Vec<String>,
     pub rows: Vec<Vec<String>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Panel {
+    pub title: String,
+    /// The first is zso's.
+    pub bars: Vec<Series>,
 }
 
 /// One value for each round.

@@ -18,6 +18,12 @@ pub fn private_dirty_kb(pids: &[u32]) -> Result<f64> {
     pids.iter().map(of).sum()
 }
 
+/// Memory that no file holds. A page that several of the processes share counts once.
+pub fn anonymous_mb(pids: &[u32]) -> Result<f64> {
+    let of = |&pid| number_after("Pss_Anon:", &processes::read(pid, "smaps_rollup"));
+    Ok(pids.iter().map(of).sum::<Result<f64>>()? * 1024.0 / 1e6)
+}
+
 /// Of all threads, to the nanosecond, and without children.
 pub fn cpu_time(pids: &[u32]) -> Result<Duration> {
     let mut total = Duration::ZERO;

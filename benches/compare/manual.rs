@@ -9,9 +9,9 @@ use std::{fs, thread};
 use anyhow::{Context, Result};
 use procfs::{CpuInfo, Current, Meminfo};
 
-use crate::figure::{Figure, Findings, Series, Table, Target};
+use crate::figure::{Figure, Findings, Panel, Series, Table, Target};
 use crate::lab::{PATH, output};
-use crate::plot::{self, Panel};
+use crate::plot;
 use crate::report::{markdown, number, with_spread};
 
 /// Replaces the part of docs/performance.md with this name, and its plot, docs/NAME.svg.
@@ -30,7 +30,7 @@ pub fn write(part: &str, findings: &Findings, quick: bool) -> Result<()> {
         .figures
         .iter()
         .filter(|it| it.reference.is_some() && it.contenders().count() > 2);
-    let panels = Vec::from_iter(compared.map(panel));
+    let panels = Vec::from_iter(compared.map(panel).chain(findings.panels.clone()));
     if !panels.is_empty() {
         fs::write(docs.join(format!("{part}.svg")), plot::svg(&panels))?;
         parts.push(format!("![The measurements as bars]({part}.svg)\n"));

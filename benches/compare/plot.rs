@@ -1,6 +1,6 @@
 //! Draws measurements as panels of bars, each with the range of its rounds.
 
-use crate::figure::{Series, Spread};
+use crate::figure::{Panel, Spread};
 use crate::report::number;
 
 const COLUMNS: usize = 2;
@@ -8,12 +8,6 @@ const PANEL: f64 = 480.0;
 const LABEL: f64 = 200.0;
 const LONGEST_BAR: f64 = 200.0;
 const LINE: f64 = 20.0;
-
-pub struct Panel {
-    pub title: String,
-    /// The first is zso's.
-    pub bars: Vec<Series>,
-}
 
 fn text(x: f64, y: f64, style: &str, words: &str) -> String {
     let words = words

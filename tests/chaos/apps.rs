@@ -197,6 +197,9 @@ impl App {
             1 => keys += &format!("maxAge = '{}ms'\n", rng.u32(500..3000)),
             _ => {}
         }
+        if rng.bool() {
+            keys += &format!("hibernateAfter = '{}ms'\n", rng.u32(10..250));
+        }
         if is_relayed {
             return keys + &format!("upstream = '{binds}'\n");
         }

@@ -12,10 +12,12 @@ use crate::kills::Kill;
 use crate::rig::{Project, Running};
 
 /// What zso does of its own accord, by the words in its logs.
-const LOGGED: [(&str, &str); 4] = [
-    ("instances", "woke"),
+const LOGGED: [(&str, &str); 6] = [
+    ("instances", "ready in"),
     ("recycles", "recycl"),
     ("freezes", "frozen"),
+    ("hibernations", "to disk in"),
+    ("failed hibernations", "cannot hibernate"),
     ("idle stops", "idle"),
 ];
 
@@ -34,10 +36,15 @@ struct Command {
     app: usize,
     is_reload: bool,
     may_fail: bool,
+    /// It waits for as long as the app has clients.
+    may_last: bool,
 }
 
 impl Command {
     fn finish(self) {
+        if self.may_last {
+            return;
+        }
         let outcome = self.running.wait();
         if !self.may_fail {
             outcome.succeeds();
@@ -71,7 +78,8 @@ impl<'a> Mischief<'a> {
         }
         let deed = match self.rng.u8(..if kills { 16 } else { 10 }) {
             0..3 => self.order("restarts", &["restart"], app),
-            3..6 => self.order("sleeps", &["sleep"], app),
+            3 => self.order("hibernations on request", &["hibernate"], app),
+            4..6 => self.order("sleeps", &["sleep"], app),
             6 => self.order("clashes of orders", &["restart", "sleep", "restart"], app),
             7..10 if self.commands.iter().any(|command| command.is_reload) => return,
             7..10 => self.reload(app),
@@ -100,6 +108,7 @@ impl<'a> Mischief<'a> {
             app,
             is_reload: false,
             may_fail: orders.len() > 1,
+            may_last: *order == "hibernate",
         }));
         deed
     }
@@ -111,6 +120,7 @@ impl<'a> Mischief<'a> {
             app,
             is_reload: true,
             may_fail: false,
+            may_last: false,
         });
         "reloads"
     }

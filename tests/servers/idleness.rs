@@ -8,6 +8,15 @@ use crate::rig::processes::descriptor_count;
 use crate::rig::{Project, assert_mentions, holds_for, in_parallel, wait_until};
 use crate::site::Site;
 
+/// Starts it again with no `idleTimeout` to race with.
+#[track_caller]
+fn hibernates(site: &Site, command: &str, keys: &str, ask: impl Fn()) {
+    site.project.stop();
+    site.start(command, keys);
+    ask();
+    site.hibernates_and_wakes("web", ask);
+}
+
 #[track_caller]
 fn sleeps_after(project: &Project, starts: u64) {
     let app = project.wait_for_state("web", "asleep");
@@ -42,6 +51,11 @@ fn tomcat_starts_once_for_a_client_and_then_sleeps() {
         assert_eq!(web.get("/").body, "hello\n");
         sleeps_after(project, starts);
     }
+    let (command, keys) = (
+        format!("{catalina} run"),
+        format!("env.CATALINA_BASE = {base:?}"),
+    );
+    hibernates(&site, &command, &keys, || drop(web.get("/")));
 }
 
 /// Its HTTP gateway is a gRPC client of its own port.
@@ -66,6 +80,12 @@ fn etcd_sleeps_though_it_is_connected_to_itself() {
     sleeps_after(project, 1);
     assert_mentions(&call("range", r#"{"key": "a2V5"}"#), &["a2VwdA=="]);
     sleeps_after(project, 2);
+    hibernates(
+        &site,
+        &command,
+        "env.ETCD_UNSUPPORTED_ARCH = 'arm64'",
+        || assert_mentions(&call("range", r#"{"key": "a2V5"}"#), &["a2VwdA=="]),
+    );
 }
 
 #[test]
@@ -75,17 +95,17 @@ fn prometheus_sleeps_though_it_scrapes_itself() {
     let job =
         format!("job_name: self, scrape_interval: 200ms, static_configs: [targets: ['{web}']]");
     project.write("self.yml", format!("scrape_configs: [{{{job}}}]"));
-    site.start(
-        &format!(
-            "prometheus --config.file self.yml --storage.tsdb.path data --web.listen-address {web}"
-        ),
-        "idleTimeout = 2\nready.http = '/-/ready'",
+    let command = format!(
+        "prometheus --config.file self.yml --storage.tsdb.path data --web.listen-address {web}"
     );
+    site.start(&command, "idleTimeout = 2\nready.http = '/-/ready'");
     wait_until("the first scrape", || {
         let targets = web.get("/api/v1/targets").body;
         targets.contains(r#""health":"up""#)
     });
     sleeps_after(project, 1);
+    let ask = || drop(web.get("/api/v1/targets"));
+    hibernates(&site, &command, "ready.http = '/-/ready'", ask);
 }
 
 #[test]

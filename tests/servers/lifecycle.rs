@@ -1,4 +1,5 @@
-//! Each server goes through wake, idle stop, wake and recycles, loses no client and leaves nothing.
+//! Each server goes through hibernation, idle stop, wake and recycles, loses no client and leaves
+//! nothing.
 
 use std::io::{self, BufRead, BufReader, Write};
 
@@ -34,6 +35,11 @@ fn lives_and_sleeps(site: &Site, command: &str) {
 #[track_caller]
 fn lives_and_sleeps_asked(site: &Site, command: &str, keys: &str, ask: Ask) {
     let Site { project, web } = site;
+    site.start(command, keys);
+    ask(web).expect("the first client was lost");
+    (site.hibernates_and_wakes("web", || ask(web))).expect("the client that woke it was lost");
+    project.stop();
+
     site.start(
         command,
         &format!("idleTimeout = 1\nmaxRequests = 20\n{keys}"),

@@ -17,6 +17,8 @@ mod deploys;
 mod exchanges;
 mod floods;
 mod graceful;
+mod hibernation;
+mod hosts;
 mod idleness;
 mod imported;
 mod init;

@@ -1,4 +1,4 @@
-//! Each recipe in the manual, exactly as it stands there: it wakes, answers, sleeps and wakes again.
+//! Each recipe in the manual, exactly as it stands there: it wakes, hibernates, sleeps and wakes again.
 
 use crate::cookbook::{recipe, recipes};
 use crate::databases::{postgres_site, psql, redis_cli, redis_site};
@@ -38,6 +38,9 @@ fn wakes_twice(site: &Site, toml: &str, ask: impl Fn()) {
     let name = site.project.apps().remove(0).name;
     for _ in 0..2 {
         ask();
+        if !toml.contains("stopCommand") && !toml.contains("\"connection\"") {
+            site.hibernates_and_wakes(&name, &ask);
+        }
         site.project.zso(&format!("sleep {name}")).succeeds();
         let app = site.project.wait_for_state(&name, "asleep");
         assert_eq!(app.last_error, None);

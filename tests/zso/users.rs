@@ -370,3 +370,17 @@ fn an_early_unix_client_of_another_user_is_not_relayed_under_zsos_uid() {
     project.wait_for_state("web", "running");
     web.get("/");
 }
+
+#[test]
+fn an_app_of_another_user_hibernates_and_wakes() {
+    let tenancy = Tenancy::new();
+    let web = tenancy.project.address();
+    let command = "test-server --memory 4";
+    tenancy.declare(command, &web, "hibernateAfter = 0.1", |project| {
+        project.zso("check").succeeds();
+        project.start();
+        let before = crate::hibernation::check(&web);
+        project.wait_for_state("web", "hibernated");
+        assert_eq!(crate::hibernation::check(&web), before);
+    });
+}

@@ -4,6 +4,7 @@ mod commands;
 mod latency;
 mod loads;
 mod size;
+mod sleep;
 mod throughput;
 
 use anyhow::Result;
@@ -19,6 +20,10 @@ const MANY: u16 = 1000;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub enum Row {
+    /// Memory and first reply of five real apps: stopped, hibernated and frozen
+    Apps,
+    /// Hibernation of 250 MB and of 4 GB, and another app's wake meanwhile
+    Large,
     /// Cold connect to first byte, above a bare spawn
     Cold,
     /// Cold connect to first byte with 1,000 apps
@@ -56,6 +61,7 @@ impl Row {
     /// Its part of docs/performance.md.
     pub fn part(self) -> &'static str {
         match self {
+            Row::Apps | Row::Large => "apps",
             Row::Commands | Row::Endpoints | Row::Fleet | Row::Loads => "scale",
             _ => "peers",
         }
@@ -63,6 +69,8 @@ impl Row {
 
     pub fn measure(self, lab: &Lab) -> Result<Findings> {
         match self {
+            Row::Apps => sleep::apps(lab),
+            Row::Large => sleep::large(lab),
             Row::Cold => latency::cold(lab),
             Row::Crowd => latency::crowd(lab),
             Row::Memory => size::memory(lab),
