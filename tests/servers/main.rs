@@ -18,7 +18,6 @@ mod exchanges;
 mod floods;
 mod graceful;
 mod hibernation;
-mod hosts;
 mod idleness;
 mod imported;
 mod init;
