@@ -8,6 +8,7 @@
 //! | `/print/N`  | prints N kilobytes                                       |
 //! | `/notify/M` | sends M to NOTIFY_SOCKET, a line for each comma          |
 //! | `/grow/N`   | takes N megabytes of memory, for good                    |
+//! | `/delete/F` | deletes the file F                                       |
 //! | `/crash`    | prints `last words`, with no newline, and dies by a KILL |
 //!
 //! | Path      | In place of the usual answer                                              |
@@ -162,6 +163,8 @@ fn act_on(path: &str) {
     } else if path == "/crash" {
         eprint!("last words");
         raise(Signal::SIGKILL).expect("cannot crash");
+    } else if let Some(name) = path.strip_prefix("/delete/") {
+        std::fs::remove_file(name).expect("cannot delete");
     } else if let Some(text) = path.strip_prefix("/say/") {
         println!("out {text}");
         eprintln!("err {text}");

@@ -11,6 +11,7 @@ mod journal;
 mod ledger;
 mod memory;
 mod notify;
+mod report;
 mod sockets;
 mod udp;
 
@@ -38,6 +39,18 @@ struct Options {
     /// Take the sockets in LISTEN_FDS if they are meant for this process, and bind otherwise
     #[arg(long)]
     inherit: bool,
+    /// With --inherit, bind as well
+    #[arg(long)]
+    bind_too: bool,
+    /// Connect to each address first, and if that works, bind this one or, with `exit`, give up
+    #[arg(long)]
+    if_taken: Option<String>,
+    /// Tell each client what the process can observe, and nothing else
+    #[arg(long)]
+    report: bool,
+    /// With --report, set many options before bind
+    #[arg(long)]
+    tune: bool,
     /// Accept from descriptor 0
     #[arg(long)]
     stdin: bool,
@@ -158,6 +171,9 @@ fn main() -> Result<()> {
     if let Some(address) = &options.ask {
         anyhow::ensure!(dial::ask(Some(&dial::connect(address)?)), "no answer");
         return Ok(());
+    }
+    if options.report {
+        return report::serve(&options);
     }
     if options.udp {
         return udp::serve(&options);

@@ -13,9 +13,9 @@ use nix::{setsockopt_impl, sockopt_impl};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use socket2::{SockAddr, Socket, Type};
 
-use crate::Options;
 use crate::graceful::Graceful;
 use crate::ledger::{self, Entry};
+use crate::{Options, dial};
 
 pub struct Listener {
     pub socket: Socket,
@@ -40,12 +40,19 @@ pub fn open(options: &Options) -> Result<Vec<Listener>> {
             listeners.extend(socket.map(|socket| Listener::inherited(socket, 3 + index)));
         }
     }
-    if listeners.is_empty() {
+    if listeners.is_empty() || options.bind_too {
         let mut addresses = options.bind.clone();
         if addresses.is_empty() {
             addresses.push(format!("127.0.0.1:{}", env::var("PORT").context("PORT")?));
         }
-        for address in &addresses {
+        for mut address in &addresses {
+            let mut _dialled = None;
+            if let Some(other) = &options.if_taken
+                && let Ok(socket) = dial::connect(address)
+            {
+                anyhow::ensure!(other != "exit", "{address} is taken");
+                (address, _dialled) = (other, Some(socket));
+            }
             if options.try_bind {
                 Listener::bind(address, options)?;
             }

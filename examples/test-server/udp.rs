@@ -17,16 +17,23 @@ pub fn serve(options: &Options) -> Result<()> {
     } else if options.inherit {
         let passed = ListenFd::from_env().take_udp_socket(0)?;
         passed.context("no socket was passed")?
+    } else if let Some(address) = options.bind.first() {
+        UdpSocket::bind(address)?
     } else {
         UdpSocket::bind(format!("0.0.0.0:{}", env::var("PORT")?))?
     };
     journal::record("start");
+    let is_ipv6 = options.bind.first().is_some_and(|it| it.starts_with('['));
     if options.gated {
         journal::wait_at_gate();
     }
     let mut buffer = [0; 1500];
     for _ in 0..options.exit_after.unwrap_or(u64::MAX) {
         let ((length, peer), mut entry) = ledger::take(&socket, || socket.recv_from(&mut buffer))?;
+        anyhow::ensure!(
+            !is_ipv6 || peer.is_ipv6(),
+            "an IPv6 socket has heard from {peer}"
+        );
         let text = String::from_utf8_lossy(&buffer[..length]);
         entry.write(&text);
         if text == "transfer" {
@@ -43,8 +50,6 @@ pub fn serve(options: &Options) -> Result<()> {
 
 /// Says `begun`, and `done` once the gate opens.
 pub fn transfer(peer: SocketAddr) -> Result<()> {
-    // Under `auto`, the listener is also there as descriptor 3.
-    let _ = nix::unistd::close(3);
     let socket = UdpSocket::bind("127.0.0.1:0")?;
     socket.connect(peer)?;
     socket.send(format!("{} begun", process::id()).as_bytes())?;

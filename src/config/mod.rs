@@ -31,4 +31,4 @@ pub use parse::name::name_from_path;
 pub use parse::units::human;
 pub use schema::json::json_schema;
 pub use spelling::{nearest, suggest};
-pub use verify::{verify, verify_allow_from, verify_routes};
+pub use verify::{verify, verify_routes};

@@ -3,19 +3,16 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use nix::unistd::{AccessFlags, Uid, eaccess};
-use socket2::{Domain, Socket, Type};
 
 use super::error::{Error, quoted};
 use super::file::read_file;
 use super::model::{Address, AppConfig, Config, Fallback, UserAccount, program_paths};
 use super::parse::env_file::read_env_file;
-use crate::sys::socket::{Program, attach, instruction};
 
 /// The `PATH` that each `envFile` sets, so that one shared by many apps is read once.
 type EnvFiles<'a> = HashMap<(&'a Path, Option<Uid>), Result<Option<String>, Error>>;
@@ -94,7 +91,7 @@ fn problems<'a>(app: &'a AppConfig, env_files: &mut EnvFiles<'a>) -> Result<Vec<
 }
 
 fn address_problems(app: &AppConfig) -> Vec<String> {
-    let mut problems = Vec::from_iter(verify_allow_from(app).err());
+    let mut problems = Vec::new();
     for listen in &app.listen {
         if let Address::Unix(path) = &listen.address
             && let Err(cause) = socket(path)
@@ -103,27 +100,6 @@ fn address_problems(app: &AppConfig) -> Vec<String> {
         }
     }
     problems
-}
-
-/// An app that accepts by itself is guarded by a filter on its socket, and newer kernels allow
-/// that on TCP only with a privilege.
-pub fn verify_allow_from(app: &AppConfig) -> Result<(), String> {
-    let settings = &app.settings;
-    if settings.allow_from.is_none()
-        || settings.handoff.zso_accepts()
-        || !app.has_address(Address::is_tcp)
-    {
-        return Ok(());
-    }
-    let drop_all = [instruction(libc::BPF_RET | libc::BPF_K, 0)];
-    let attached = Socket::new(Domain::IPV4, Type::STREAM, None)
-        .and_then(|socket| attach(socket.as_fd(), Program::Filter, &drop_all));
-    attached.map_err(|error| {
-        format!(
-            "allowFrom cannot be enforced, because the kernel refuses zso a filter on a TCP socket ({error}); \
-             run zso as root or with CAP_NET_ADMIN, or use handoff \"proxy\" or \"connection\""
-        )
-    })
 }
 
 /// `env` wins over `envFile`, and that over zso's own environment.

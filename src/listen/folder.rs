@@ -1,4 +1,5 @@
-//! Opens the folder of a socket for root, on behalf of an app that may own part of the path.
+//! Whose a Unix socket is, and how its folder is opened: root does that on behalf of an app that
+//! may own part of the path.
 
 use std::ffi::OsString;
 use std::io;
@@ -6,14 +7,51 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
+use nix::fcntl::{AT_FDCWD, OFlag, open, openat, readlinkat};
 use nix::sys::stat::{Mode, fstat};
+use nix::unistd::{Gid, Group, Uid, getegid, geteuid};
 
 const MAX_LINKS: usize = 40;
 
+/// Whose socket it is. `None` is zso's own user or group.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Ownership {
+    pub uid: Option<Uid>,
+    pub gid: Option<Gid>,
+    /// The app runs as another user, who may have laid a trap in the path.
+    pub distrust: bool,
+    /// Users beside its owner and root may connect.
+    pub has_guests: bool,
+}
+
+impl Ownership {
+    /// It looks the group up, which may be slow.
+    pub fn has_guests(mode: u32, gid: Option<Gid>) -> bool {
+        let has_members =
+            || !matches!(Group::from_gid(getegid()), Ok(Some(it)) if it.mem.is_empty());
+        mode & 0o002 != 0 || mode & 0o020 != 0 && (gid.is_some() || has_members())
+    }
+}
+
+/// The path's folder, and whether the path is known to lead there.
+pub fn open_parent(path: &Path, owner: Ownership) -> io::Result<(OwnedFd, bool)> {
+    let parent = path.parent().ok_or(Errno::EISDIR)?;
+    match owner.distrust && geteuid().is_root() {
+        true => open_distrusting(parent),
+        false => Ok((
+            open(
+                parent,
+                OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            )?,
+            true,
+        )),
+    }
+}
+
 /// Follows only links that root owns. Also returns whether the path is settled: no other user
 /// can make it lead elsewhere.
-pub fn open_distrusting(path: &Path) -> io::Result<(OwnedFd, bool)> {
+fn open_distrusting(path: &Path) -> io::Result<(OwnedFd, bool)> {
     let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
     let parts = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
     let (mut left, mut links, mut settled) = (parts(path), 0, true);

@@ -6,12 +6,29 @@ use std::mem::MaybeUninit;
 use nix::unistd::geteuid;
 use socket2::Socket;
 
-use super::diag::{Diag, FarEnd};
+use super::diag::{Diag, FarEnd, SocketInfo};
 use super::listener::{Endpoint, Listener};
 use crate::protocol::{ConnectionStage, Lane};
 use crate::sys::socket::inode;
 
 impl Listener {
+    /// The other ends of the connections in the queues, but for those that are known to have sent
+    /// something before they closed.
+    pub fn queued_ends(&self, diag: &Diag) -> Vec<FarEnd> {
+        if self.is_unix() {
+            let lanes = Lane::BOTH.into_iter().filter_map(|lane| self.socket(lane));
+            let queues = lanes.flat_map(|lane| diag.unix_queue(inode(lane) as u32));
+            return queues.flatten().collect();
+        }
+        let all = self.connections(diag).unwrap_or_default().into_iter();
+        let end = |seen: SocketInfo| {
+            let is_silent = seen.connection.stage == ConnectionStage::Unused;
+            Some(diag.far_end(&seen)).filter(|&end| is_silent || end != FarEnd::Closed)
+        };
+        let queued = all.filter(|seen| seen.inode == 0 && seen.is_live);
+        queued.filter_map(end).collect()
+    }
+
     /// Whether everybody in the queues has hung up without a word, or has a cookie of `own`.
     ///
     /// A Unix queue does not show who has said something: see [`has_spoken`]. Such a client is

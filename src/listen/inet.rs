@@ -28,6 +28,8 @@ pub struct InetSocket {
     /// With the real port, once a lane is bound.
     pub address: SocketAddr,
     pub is_udp: bool,
+    /// The address is IPv4, and the sockets are IPv6 ones that are bound to its mapped form.
+    pub is_mapped: bool,
     /// The kernel numbers a group's members in the order in which they joined it.
     pub eldest: Lane,
 }
@@ -41,6 +43,13 @@ impl InetSocket {
         }
     }
 
+    fn name(&self) -> SocketAddr {
+        match self.address.ip() {
+            IpAddr::V4(ip) if self.is_mapped => (ip.to_ipv6_mapped(), self.address.port()).into(),
+            IpAddr::V4(_) | IpAddr::V6(_) => self.address,
+        }
+    }
+
     /// A socket that is not yet bound.
     pub fn socket(&self) -> io::Result<Socket> {
         let kind = if self.is_udp {
@@ -48,18 +57,18 @@ impl InetSocket {
         } else {
             Type::STREAM
         };
-        let socket = Socket::new(Domain::for_address(self.address), kind.nonblocking(), None)?;
-        if self.address.is_ipv6() {
+        let socket = Socket::new(Domain::for_address(self.name()), kind.nonblocking(), None)?;
+        if self.name().is_ipv6() {
             socket.set_only_v6(false)?;
         }
         // With UDP, `SO_REUSEADDR` would let another user share the port.
         if !self.is_udp {
             socket.set_reuse_address(true)?;
-            // Options that an app sets before an adopted `bind` are lost, and servers that set
-            // this one count on it: without it their replies take 40 ms.
+            // A client that comes before the app has set its options misses them, and servers
+            // that set this one count on it: without it their replies take 40 ms.
             socket.set_tcp_nodelay(true)?;
             socket.set_tcp_keepalive(&KEEP_ALIVE)?;
-        } else if self.address.is_ipv4() {
+        } else if self.name().is_ipv4() {
             // Servers reply by it, and it is recorded as a datagram arrives: too early for the
             // app that this datagram wakes.
             setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
@@ -91,7 +100,7 @@ impl InetSocket {
     }
 
     fn bind(&mut self, socket: &Socket) -> io::Result<()> {
-        socket.bind(&self.address.into())?;
+        socket.bind(&self.name().into())?;
         if self.address.port() == 0 {
             self.address.set_port(
                 socket
@@ -103,24 +112,26 @@ impl InetSocket {
         Ok(())
     }
 
-    /// Sends new clients to `front` but for `share` of them, and `exception` to its own lane
-    /// or, with none, to the third member.
+    /// The lane's number in the group.
+    pub fn number(&self, lane: Lane) -> u32 {
+        u32::from(lane != self.eldest)
+    }
+
+    /// Sends new clients to `front` but for `share` of them, and `exception` to the member with
+    /// its number.
     pub fn steer(
         &self,
         member: &Socket,
         front: Lane,
         share: Share,
         allowed: Option<&[IpNet]>,
-        exception: Option<(SocketAddr, Option<Lane>)>,
+        exception: Option<(SocketAddr, u32)>,
     ) -> io::Result<()> {
-        let index = |lane| u32::from(lane != self.eldest);
-        let exception =
-            exception.map(|(source, lane)| (source, lane.map_or(programs::THIRD, index)));
         attach(
             member.as_fd(),
             Program::Steering,
             &programs::steering(Routes {
-                front: index(front),
+                front: self.number(front),
                 share,
                 allowed,
                 exception,
@@ -169,6 +180,7 @@ pub fn own_port(address: SocketAddr) -> io::Result<Socket> {
     let mut port = InetSocket {
         address,
         is_udp: false,
+        is_mapped: false,
         eldest: Lane::A,
     };
     let socket = port.socket()?;

@@ -11,13 +11,14 @@ use std::rc::Rc;
 
 use nix::sys::stat::fstat;
 use nix::unistd::geteuid;
-use socket2::{Socket, Type};
+use socket2::{Domain, Socket, Type};
 
 use super::diag::Diag;
+use super::folder::Ownership;
 use super::inet::InetSocket;
 use super::listener::{Endpoint, Listener, arm};
 use super::store::{AddressKey, FdName, FdStore, StoredLanes, stable_key};
-use super::unix::{Ownership, SocketPath};
+use super::unix::SocketPath;
 use crate::config::{Address, AppConfig};
 use crate::protocol::{Lane, PerLane};
 use crate::sys::socket as sys;
@@ -75,7 +76,10 @@ fn address_of(socket: &Socket) -> Option<Address> {
     let is_stream = kind == Type::STREAM && socket.peer_addr().is_err();
     match name.as_socket() {
         Some(inet) if is_stream => Some(Address::Tcp(inet)),
-        Some(inet) if kind == Type::DGRAM => Some(Address::Udp(inet)),
+        Some(mut inet) if kind == Type::DGRAM => {
+            inet.set_ip(inet.ip().to_canonical());
+            Some(Address::Udp(inet))
+        }
         None if is_stream => Some(Address::Unix(name.as_pathname()?.into())),
         Some(_) | None => None,
     }
@@ -194,9 +198,14 @@ impl InheritedSockets {
             ..StoredLanes::default()
         };
         let mut lanes = PerLane::<Option<Socket>>::default();
+        let mut traps = [None, None];
         for (name, socket) in self.stored.borrow_mut().remove(&key).unwrap_or_default() {
-            let lane = Lane::BOTH[usize::from(name.is_second)];
-            (stored_lanes.names[lane], lanes[lane]) = (Some(name), Some(socket));
+            let (names, sockets) = match name.is_trap {
+                true => (&mut stored_lanes.trap_names, &mut traps),
+                false => (&mut stored_lanes.names.0, &mut lanes.0),
+            };
+            let index = usize::from(name.is_second);
+            (names[index], sockets[index]) = (Some(name), Some(socket));
         }
         // A Unix lane that an app has shut down has been replaced by a stored one.
         let is_alive = |socket: &Socket| !address.is_unix() || !sys::is_shut(socket.as_fd());
@@ -233,6 +242,9 @@ impl InheritedSockets {
                     Endpoint::Inet(InetSocket {
                         address: inet,
                         is_udp: address.is_udp(),
+                        is_mapped: inet.is_ipv4()
+                            && (lanes.0.iter().flatten())
+                                .any(|lane| lane.domain().is_ok_and(|it| it == Domain::IPV6)),
                         eldest,
                     }),
                     None,
@@ -242,6 +254,7 @@ impl InheritedSockets {
         };
         let mut listener = Listener::of(place, lanes, &app.settings);
         listener.stored_lanes = Some(Box::new(stored_lanes));
+        listener.resume_traps(traps);
         let queued = PerLane(Lane::BOTH.map(|lane| listener.length(lane, diag)));
         // The kernel does not tell where it steers, but that is where clients have come since.
         let rank = |lane| (queued[lane], listener.lanes[lane].is_some());

@@ -11,15 +11,15 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use ipnet::IpNet;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::PollFlags;
 use socket2::Socket;
 
-use super::counter::{ArrivalCounter, ArrivalCounters};
+use super::counter::ArrivalCounters;
+use super::folder::Ownership;
 use super::inet::InetSocket;
 use super::programs;
 use super::store::StoredLanes;
-use super::unix::{Ownership, SocketPath};
+use super::trap::Traps;
+use super::unix::SocketPath;
 use crate::config::{Address, Settings};
 use crate::protocol::{Lane, PerLane, Share};
 use crate::sys::descriptors::{check_number, check_room};
@@ -35,10 +35,7 @@ static KERNELS_BACKLOG: LazyLock<u32> = LazyLock::new(|| {
 pub struct Listener {
     pub(super) place: Endpoint,
     pub(super) lanes: PerLane<Option<Socket>>,
-    /// A third member of the group, which gets the clients that `allowFrom` keeps out where zso
-    /// does the accepting. Unlike a filter it needs no privilege, but it would close with zso and
-    /// leave a lane open that an app has.
-    pub(super) trap: Option<Socket>,
+    pub(super) traps: Option<Box<Traps>>,
     pub(super) aside: Option<Box<ProbeListener>>,
     pub counters: ArrivalCounters,
     pub(super) settings: Arc<Settings>,
@@ -92,6 +89,7 @@ impl Listener {
                 Endpoint::Inet(InetSocket {
                     address: inet,
                     is_udp: address.is_udp(),
+                    is_mapped: false,
                     eldest: Lane::A,
                 }),
                 PerLane::default(),
@@ -113,7 +111,14 @@ impl Listener {
                 .iter()
                 .flat_map(|other| other.lanes.0.iter().flatten())
                 .collect();
-            listener.lanes[Lane::A] = listener.new_lane(&closing)?;
+            if listener.needs_traps() {
+                for lane in Lane::BOTH {
+                    listener.lanes[lane] = listener.bind_lane(&closing)?;
+                }
+                listener.form_group()?;
+            } else {
+                listener.lanes[Lane::A] = listener.new_lane(&closing)?;
+            }
         }
         listener.complete()?;
         Ok(listener)
@@ -133,7 +138,7 @@ impl Listener {
             share: Share::NONE,
             sealed: false,
             next_owner: NextOwner::Nobody,
-            trap: None,
+            traps: None,
             aside: None,
             stored_lanes: None,
         }
@@ -203,30 +208,17 @@ impl Listener {
         if self.settings.delays_clients_until_ready() {
             self.open(!self.front)?;
         }
-        self.set_trap()
+        self.set_traps()
     }
 
-    fn set_trap(&mut self) -> io::Result<()> {
-        let is_needed = self.settings.allow_from.is_some() && self.settings.handoff.zso_accepts();
-        // It must be out of the program before it closes.
-        let trap = self.trap.take();
-        if is_needed {
-            self.trap = match trap {
-                Some(trap) => Some(trap),
-                None => self.open(Lane::B).and_then(|()| self.new_lane(&[]))?,
-            };
-        } else if trap.is_none() {
-            return Ok(());
-        }
-        self.point(None)
-    }
-
-    pub fn trap(&self) -> Option<BorrowedFd<'_>> {
-        self.trap.as_ref().map(Socket::as_fd)
+    pub(super) fn new_lane(&mut self, others: &[&Socket]) -> io::Result<Option<Socket>> {
+        let socket = self.bind_lane(others)?;
+        socket.iter().try_for_each(|it| self.listen(it))?;
+        Ok(socket)
     }
 
     /// Filter and signals come first, so that no stranger gets in and no client goes uncounted.
-    pub(super) fn new_lane(&mut self, others: &[&Socket]) -> io::Result<Option<Socket>> {
+    fn bind_lane(&mut self, others: &[&Socket]) -> io::Result<Option<Socket>> {
         let Endpoint::Inet(mut port) = self.place else {
             return Ok(None);
         };
@@ -258,7 +250,6 @@ impl Listener {
         if self.sealed && !self.is_udp() {
             sys::make_unreachable(socket.as_fd())?;
         }
-        self.listen(&socket)?;
         self.place = Endpoint::Inet(port);
         Ok(Some(socket))
     }
@@ -274,7 +265,7 @@ impl Listener {
 
     /// Listens again only where needed: should the app shut the lane down just now, `listen`
     /// would move it to the end of its group unnoticed.
-    fn keep_backlog(&self, lane: &Socket, is_resized: bool) -> io::Result<()> {
+    pub(super) fn keep_backlog(&self, lane: &Socket, is_resized: bool) -> io::Result<()> {
         let is_whole = |(_, backlog)| backlog >= self.backlog().min(*KERNELS_BACKLOG);
         let is_kept = !is_resized && sys::accept_queue(lane.as_fd()).is_ok_and(is_whole);
         if !is_kept && !sys::is_shut(lane.as_fd()) {
@@ -318,12 +309,15 @@ impl Listener {
             (Endpoint::Unix(path), ..) if !self.sealed => path.point_to(self.front),
             (Endpoint::Inet(port), Some(front), Some(back)) => {
                 // A lane that was shut down has left the group.
-                let member = if sys::is_shut(front.as_fd()) {
-                    back
-                } else {
-                    front
+                let member = match &self.traps {
+                    Some(traps) => &traps[0],
+                    None if sys::is_shut(front.as_fd()) => back,
+                    None => front,
                 };
-                let allowed = self.trap.as_ref().and(self.settings.allow_from.as_deref());
+                let allowed = self.traps.as_ref().and(self.settings.allow_from.as_deref());
+                let aside = programs::THIRD + self.traps().count() as u32;
+                let number = |lane: Option<Lane>| lane.map_or(aside, |it| port.number(it));
+                let exception = exception.map(|(source, lane)| (source, number(lane)));
                 port.steer(member, self.front, self.share, allowed, exception)
             }
             (Endpoint::Unix(_) | Endpoint::Inet(_), ..) => Ok(()),
@@ -341,13 +335,9 @@ impl Listener {
             Endpoint::Unix(path) => path.withdraw(),
             // An unreachable socket could not send its replies either.
             Endpoint::Inet(port) if port.is_udp => self.filter(None)?,
-            Endpoint::Inet(_) => self
-                .lanes
-                .0
-                .iter()
-                .chain([&self.trap])
-                .flatten()
-                .try_for_each(|lane| sys::make_unreachable(lane.as_fd()))?,
+            Endpoint::Inet(_) => (self.lanes.0.iter().flatten().map(Socket::as_fd))
+                .chain(self.traps())
+                .try_for_each(sys::make_unreachable)?,
         }
         Ok(())
     }
@@ -360,7 +350,7 @@ impl Listener {
                 .settings
                 .allow_from
                 .as_deref()
-                .filter(|_| !self.settings.handoff.zso_accepts()),
+                .filter(|_| !self.needs_traps()),
         }
     }
 
@@ -380,86 +370,6 @@ impl Listener {
     /// Whether an app has called `shutdown` on the lane.
     pub fn is_shut(&self, lane: Lane) -> bool {
         self.socket(lane).is_some_and(sys::is_shut)
-    }
-
-    /// Makes a lane usable again that an app has shut down or, with UDP, connected to one client.
-    pub fn revive(&mut self, lane: Lane) -> io::Result<()> {
-        self.aside.take_if(|aside| aside.lane == lane);
-        let connected = self.is_udp()
-            && self.lanes[lane]
-                .as_ref()
-                .is_some_and(|socket| socket.peer_addr().is_ok());
-        if !self.is_shut(lane) && !connected {
-            return Ok(());
-        }
-        self.replace(lane)?;
-        self.point(None)
-    }
-
-    fn replace(&mut self, lane: Lane) -> io::Result<()> {
-        self.counters[lane] = ArrivalCounter::default();
-        match &mut self.place {
-            // The new socket joins last, and takes the old one's place when that leaves.
-            Endpoint::Inet(InetSocket { is_udp: true, .. }) => {
-                self.lanes[lane] = self.new_lane(&[])?
-            }
-            Endpoint::Inet(port) => {
-                // The lane has left the group and joins it last. The program must know that
-                // before the lane can be picked.
-                match &self.lanes[!lane] {
-                    Some(other) if !sys::is_shut(other.as_fd()) => {
-                        port.eldest = !lane;
-                        port.steer(other, self.front, self.share, None, None)?;
-                    }
-                    Some(_) | None => port.eldest = lane,
-                }
-            }
-            Endpoint::Unix(path) => self.lanes[lane] = Some(path.bind_again(lane)?),
-        }
-        self.lanes[lane]
-            .iter()
-            .try_for_each(|socket| arm(socket).and_then(|()| self.listen(socket)))
-    }
-
-    /// Puts a Unix address back after files or folders were deleted. A lane with no name left is
-    /// replaced, unless it is `taken` or has clients. Returns those that have to wait.
-    pub fn recover(
-        &mut self,
-        state_dir: &Rc<OwnedFd>,
-        taken: PerLane<bool>,
-    ) -> io::Result<Vec<Lane>> {
-        let (Endpoint::Unix(path), false) = (&mut self.place, self.sealed) else {
-            return Ok(Vec::new());
-        };
-        let has_clients =
-            |socket: &Socket| sys::poll_now(socket.as_fd(), PollFlags::POLLIN) == PollFlags::POLLIN;
-        let (waiting, free): (Vec<Lane>, Vec<Lane>) = (path.recover(state_dir)?.into_iter())
-            .partition(|&lane| taken[lane] || self.lanes[lane].as_ref().is_some_and(has_clients));
-        for lane in free {
-            self.replace(lane)?;
-        }
-        if !waiting.contains(&self.front) {
-            self.point(None)?;
-        }
-        Ok(waiting)
-    }
-
-    /// Undoes what an app may have done to the lane that it shares with zso: turned its
-    /// signals off, shortened its queue, or removed its path.
-    pub fn mend(&mut self, lane: Lane) -> io::Result<()> {
-        let Some(socket) = &self.lanes[lane] else {
-            return Ok(());
-        };
-        if fcntl(socket, FcntlArg::F_GETFL)? & OFlag::O_ASYNC.bits() == 0 {
-            self.counters[lane].mark_count_lost();
-            arm(socket)?;
-        }
-        self.keep_backlog(socket, false)?;
-        if self.is_unix() {
-            self.point(None)
-        } else {
-            Ok(())
-        }
     }
 }
 

@@ -12,10 +12,13 @@ mod inet;
 mod inherit;
 mod listener;
 mod next_owner;
+mod path_watch;
 mod programs;
 mod queue;
+mod repair;
 mod store;
 mod table;
+mod trap;
 mod unix;
 
 use std::fs::File;
@@ -24,13 +27,14 @@ use std::rc::Rc;
 
 pub use address_owner::why_not_bound;
 pub use diag::{Diag, FarEnd, Peer, SocketInfo, is_local, listing_is_slow};
+pub use folder::Ownership;
 pub use hangups::has_spoken;
 pub use inet::{KEEP_ALIVE, own_port, source_for};
 pub use inherit::{InheritedSockets, key, remove_paths};
 pub use listener::{Listener, NextOwner};
+pub use path_watch::PathWatch;
 pub use store::{FdStore, StoreChange};
 pub use table::{SocketQuery, SocketTable};
-pub use unix::Ownership;
 
 use crate::config::{Address, Config};
 

@@ -2,13 +2,22 @@
 //! or, through systemd or an exec, for the next zso.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use super::listener::{Endpoint, Listener, NextOwner};
 use super::store::{AddressKey, FdName, FdStore, StoredLanes};
 use crate::protocol::{Lane, Share};
 use crate::sys::socket::{inode, set_signals};
+
+fn trap_name(index: usize, trap: BorrowedFd<'_>, key: Option<AddressKey>) -> FdName {
+    FdName {
+        inode: inode(trap) as u32,
+        is_trap: true,
+        is_second: index == 1,
+        key,
+    }
+}
 
 impl Listener {
     pub fn set_next_owner(&mut self, next: NextOwner) {
@@ -39,12 +48,13 @@ impl Listener {
         };
         Some(FdName {
             inode: inode as u32,
+            is_trap: false,
             is_second: lane != first,
             key,
         })
     }
 
-    /// Gives up its lanes under the names that the store would have, and leaves their files.
+    /// Gives up its lanes and traps under the names that the store would have, and leaves their files.
     pub fn take_lanes(&mut self, key: Option<AddressKey>) -> Vec<(String, OwnedFd)> {
         if let Endpoint::Unix(path) = &mut self.place {
             path.stays = true;
@@ -55,7 +65,9 @@ impl Listener {
             let _ = set_signals(socket.as_fd(), false);
             Some((name?.to_string(), socket.into()))
         };
-        names.into_iter().filter_map(take).collect()
+        let traps = (self.traps.take().into_iter().flat_map(|it| *it).enumerate())
+            .map(|(index, it)| (trap_name(index, it.as_fd(), key).to_string(), it.into()));
+        names.into_iter().filter_map(take).chain(traps).collect()
     }
 
     /// Brings the store up to date with the lanes.
@@ -71,16 +83,11 @@ impl Listener {
                 continue;
             };
             let socket = socket.as_fd();
-            if stored_lanes.names[lane] != Some(name) {
-                // systemd does not take a socket that it has, whatever the name.
-                stored_lanes.names[lane]
-                    .into_iter()
-                    .for_each(|old| store.remove(old));
-                stored_lanes.names[lane] = socket
-                    .try_clone_to_owned()
-                    .ok()
-                    .and_then(|copy| store.add(name, copy));
-            }
+            store.update(&mut stored_lanes.names[lane], Some((name, socket)));
+        }
+        for (index, stored) in stored_lanes.trap_names.iter_mut().enumerate() {
+            let trap = self.traps.as_ref().map(|traps| traps[index].as_fd());
+            store.update(stored, trap.map(|it| (trap_name(index, it, key), it)));
         }
         let stays = self.outlives_zso();
         if let Endpoint::Unix(path) = &mut self.place {
@@ -93,14 +100,11 @@ impl Listener {
         if let Some(StoredLanes {
             store: Some(store),
             names,
+            trap_names,
             ..
         }) = self.stored_lanes.as_deref_mut()
         {
-            std::mem::take(names)
-                .0
-                .into_iter()
-                .flatten()
-                .for_each(|name| store.remove(name));
+            (names.0.iter_mut().chain(trap_names)).for_each(|name| store.update(name, None));
         }
         if let Endpoint::Unix(path) = &mut self.place {
             path.stays = false;

@@ -4,7 +4,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Duration;
 
 use nix::poll::PollFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -19,7 +18,6 @@ use crate::sys::socket::{self as sys, inode};
 
 /// A connection to this machine is made inside the call, unless a firewall drops it.
 const DIAL_TIMEOUT_MS: u8 = 10;
-const CATCHES_PER_TURN: usize = 64;
 
 impl Listener {
     /// Read the arrival signals first.
@@ -121,16 +119,6 @@ impl Listener {
         self.settings.allows(peer) || is_own()
     }
 
-    /// Resets the connections in the trap. Returns whether there may be more.
-    pub fn empty_trap(&self) -> bool {
-        let caught =
-            std::iter::from_fn(|| self.trap.as_ref()?.accept().ok()).take(CATCHES_PER_TURN);
-        caught
-            .inspect(|(stranger, _)| _ = stranger.set_linger(Some(Duration::ZERO)))
-            .count()
-            == CATCHES_PER_TURN
-    }
-
     /// Connects to the lane, as a question of zso's that is not counted as a client.
     pub fn probe(
         &mut self,
@@ -186,7 +174,7 @@ impl Listener {
         )?;
         socket.set_tcp_nodelay(true)?;
         let (steered, filtered) = (
-            member != Some(self.front) || self.share != Share::NONE || self.trap.is_some(),
+            member != Some(self.front) || self.share != Share::NONE || self.traps.is_some(),
             self.is_filtered(),
         );
         let except = |source: Option<SocketAddr>| {

@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::hash::Hasher;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::{env, fmt};
 
@@ -25,12 +25,13 @@ pub(super) fn stable_key(parts: &[&[u8]]) -> AddressKey {
     hasher.finish()
 }
 
-/// Written as `@INODE`, then `+` for the second lane, then `=KEY`.
+/// Written as `@INODE`, then `!` for a trap, then `+` for the second, then `=KEY`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct FdName {
     /// Of the socket or, for a Unix lane, of its file.
     pub(super) inode: u32,
-    /// It has joined its group after the other lane, or has the second spare link.
+    pub(super) is_trap: bool,
+    /// It has joined its group after the other lane or trap, or has the second spare link.
     pub(super) is_second: bool,
     pub(super) key: Option<AddressKey>,
 }
@@ -44,7 +45,8 @@ impl FdName {
             None => (text, None),
         };
         Some(FdName {
-            inode: hex(text.trim_end_matches('+'))? as u32,
+            inode: hex(text.trim_end_matches(['!', '+']))? as u32,
+            is_trap: text.contains('!'),
             is_second: text.ends_with('+'),
             key,
         })
@@ -55,8 +57,9 @@ impl fmt::Display for FdName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "@{:x}{}",
+            "@{:x}{}{}",
             self.inode,
+            if self.is_trap { "!" } else { "" },
             if self.is_second { "+" } else { "" }
         )?;
         self.key.map_or(Ok(()), |key| write!(f, "={key:x}"))
@@ -91,7 +94,20 @@ impl FdStore {
         self.room.set(self.room.get().saturating_sub(1));
     }
 
-    pub(super) fn add(&self, name: FdName, copy: OwnedFd) -> Option<FdName> {
+    /// Has the store hold `wanted` in place of what it holds as `stored`.
+    pub(super) fn update(
+        &self,
+        stored: &mut Option<FdName>,
+        wanted: Option<(FdName, BorrowedFd<'_>)>,
+    ) {
+        if *stored != wanted.map(|it| it.0) {
+            // systemd does not take a socket that it has, whatever the name.
+            stored.iter().for_each(|&old| self.remove(old));
+            *stored = wanted.and_then(|(name, it)| self.add(name, it.try_clone_to_owned().ok()?));
+        }
+    }
+
+    fn add(&self, name: FdName, copy: OwnedFd) -> Option<FdName> {
         if self.room.get() == 0 {
             if !self.was_full.replace(true) {
                 log::warn!(
@@ -120,6 +136,7 @@ impl FdStore {
 pub(super) struct StoredLanes {
     pub store: Option<Rc<FdStore>>,
     pub names: PerLane<Option<FdName>>,
+    pub trap_names: [Option<FdName>; 2],
     /// The lane that a socket unit owns, and its inode, since the lane may have to be replaced.
     pub unit: Option<(Lane, u64)>,
     /// zso has done with the unit's lane, where new clients queue for the next zso.
@@ -135,6 +152,7 @@ mod tests {
         for (is_second, key) in [(false, None), (true, None), (true, Some(AddressKey::MAX))] {
             let name = FdName {
                 inode: u32::MAX,
+                is_trap: key.is_some(),
                 is_second,
                 key,
             };

@@ -4,43 +4,27 @@
 //! never names nothing. All of it goes through held folders and follows no link, and only a
 //! lane's own file or a dead socket is ever removed.
 
+use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 
 use nix::errno::Errno;
-use nix::fcntl::{AtFlags, OFlag, open, openat, renameat};
-use nix::sys::stat::{FchmodatFlags, FileStat, Mode, SFlag, fchmod, fchmodat, fstat, fstatat};
-use nix::unistd::{Gid, Group, Uid, UnlinkatFlags, fchownat, getegid, geteuid, linkat, unlinkat};
+use nix::fcntl::{AtFlags, OFlag, openat, renameat};
+use nix::sys::stat::{
+    FchmodatFlags, FileStat, Mode, SFlag, fchmod, fchmodat, fstat, fstatat, lstat,
+};
+use nix::unistd::{AccessFlags, UnlinkatFlags, faccessat, fchownat, geteuid, linkat, unlinkat};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::folder::open_distrusting;
+use super::folder::{Ownership, open_parent};
+use super::path_watch::Watches;
 use super::store::stable_key;
 use crate::protocol::{Lane, PerLane};
 use crate::sys::socket::short_path;
-
-/// Whose socket it is. `None` is zso's own user or group.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Ownership {
-    pub uid: Option<Uid>,
-    pub gid: Option<Gid>,
-    /// The app runs as another user, who may have laid a trap in the path.
-    pub distrust: bool,
-    /// Users beside its owner and root may connect.
-    pub has_guests: bool,
-}
-
-impl Ownership {
-    /// It looks the group up, which may be slow.
-    pub fn has_guests(mode: u32, gid: Option<Gid>) -> bool {
-        let has_members =
-            || !matches!(Group::from_gid(getegid()), Ok(Some(it)) if it.mem.is_empty());
-        mode & 0o002 != 0 || mode & 0o020 != 0 && (gid.is_some() || has_members())
-    }
-}
 
 pub struct SocketPath {
     path: Box<Path>,
@@ -56,6 +40,8 @@ pub struct SocketPath {
     pub stays: bool,
     /// The path and its permissions are a socket unit's.
     of_unit: bool,
+    pub(super) watches: Option<Watches>,
+    pub(super) was_deleted: Cell<bool>,
 }
 
 impl SocketPath {
@@ -76,6 +62,8 @@ impl SocketPath {
             inodes: PerLane::default(),
             stays: false,
             of_unit: false,
+            watches: None,
+            was_deleted: Cell::new(false),
         })
     }
 
@@ -191,7 +179,7 @@ impl SocketPath {
         let spares_lie_beside = Rc::ptr_eq(&self.dir, &self.spare_dir);
         if identity(&dir)? != identity(&self.dir)? {
             self.withdraw();
-            (self.dir, self.settled) = (Rc::new(dir), settled);
+            (self.dir, self.settled, self.watches) = (Rc::new(dir), settled, None);
         }
         let home = if spares_lie_beside {
             &self.dir
@@ -228,6 +216,7 @@ impl SocketPath {
         let _ = unlinkat(&*self.spare_dir, &*spare, UnlinkatFlags::NoRemoveDir);
         let socket = self.bind(&SockAddr::unix(short_path(self.spare_dir.as_fd(), &spare))?)?;
         self.inodes[lane] = Some(self.grant(&self.spare_dir, &spare, None)?);
+        self.watches = None;
         Ok(socket)
     }
 
@@ -313,7 +302,8 @@ impl SocketPath {
             Some(stat) if !self.is_lane(&stat) && !self.is_dead() => {
                 return Err(Errno::EADDRINUSE.into());
             }
-            Some(_) | None => {}
+            Some(_) => {}
+            None => self.was_deleted.set(true),
         }
         let (spares, staged) = (&*self.spare_dir, self.spare(None));
         let _ = unlinkat(spares, &*staged, UnlinkatFlags::NoRemoveDir);
@@ -387,6 +377,24 @@ impl SocketPath {
         &self.path
     }
 
+    pub fn folder(&self) -> BorrowedFd<'_> {
+        self.dir.as_fd()
+    }
+
+    /// As a client would find it, and not by the folder that zso holds.
+    pub fn leads_to_a_lane(&self) -> bool {
+        lstat(&*self.path).is_ok_and(|stat| self.is_lane(&stat))
+    }
+
+    pub fn check_free(&self) -> io::Result<()> {
+        let (dir, _) = open_parent(&self.path, self.owner)?;
+        faccessat(&dir, ".", AccessFlags::W_OK, AtFlags::AT_EACCESS)?;
+        match self.stat() {
+            Some(stat) if !self.is_lane(&stat) && !self.is_dead() => Err(Errno::EADDRINUSE.into()),
+            Some(_) | None => Ok(()),
+        }
+    }
+
     fn is_lane(&self, stat: &FileStat) -> bool {
         is_socket(stat) && self.inodes.0.contains(&Some(stat.st_ino))
     }
@@ -433,22 +441,6 @@ fn open_socket(dir: &OwnedFd, name: &OsStr, inode: Option<libc::ino_t>) -> io::R
     match fstat(&file)? {
         stat if is_socket(&stat) && Some(stat.st_ino) == inode => Ok(file),
         _ => Err(Errno::ENOTSOCK.into()),
-    }
-}
-
-/// The path's folder, and whether the path is known to lead there.
-fn open_parent(path: &Path, owner: Ownership) -> io::Result<(OwnedFd, bool)> {
-    let parent = path.parent().ok_or(Errno::EISDIR)?;
-    match owner.distrust && geteuid().is_root() {
-        true => open_distrusting(parent),
-        false => Ok((
-            open(
-                parent,
-                OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
-                Mode::empty(),
-            )?,
-            true,
-        )),
     }
 }
 

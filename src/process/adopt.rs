@@ -1,48 +1,44 @@
 //! Bind adoption: when an app binds the port or path that zso holds for it, zso's listener
-//! takes the place of the app's own socket.
+//! takes the place of the app's own socket, with its options. From then on the app gets its
+//! clients there, and not on the descriptor that it has inherited.
 //!
-//! Every other `bind` goes through. Two more calls are held back, because they would harm the
-//! listener that zso and the app now share: `listen`, which would shorten its queue, and the
-//! removal of its path.
+//! Every other `bind` goes through. Other calls are held back where the shared listener would
+//! make them go wrong: `listen`, which would shorten its queue, the removal of its path, and a
+//! `connect` by which the app asks whether its address is free.
 
-use std::ffi::c_long;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
-use std::path::Path;
 
 use nix::unistd::Pid;
-use procfs::process::Process;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket};
 
-use super::caller::{Caller, SocketName};
+use super::caller::{Caller, SocketName, connect_target, next_call};
+use super::descriptors::Descriptors;
 use super::inspect::{self, Protocol};
+use super::offer::{Offer, at_path, decoy, on_port};
 use crate::config::Address;
-use crate::sys::process::{copy_descriptor, register_as};
-use crate::sys::seccomp::{Answer, Call, Calls, Filter};
-use crate::sys::socket::{inode, make_unreachable, set_nonblocking};
+use crate::sys::credentials::Credentials;
+use crate::sys::multicast::move_memberships;
+use crate::sys::seccomp::{Answer, Call, Calls, Filter, Syscall};
+use crate::sys::socket::inode;
+use crate::sys::socket_options::{Kind, Options};
 
 /// How many calls are answered before the loop gets its turn.
 const BATCH: usize = 64;
-const SHORT_BACKLOG: u32 = 511;
+/// The first descriptor of `LISTEN_FDS`.
+const FIRST_INHERITED: RawFd = 3;
 
-/// Newer architectures have only `unlinkat`.
-fn unlink_call() -> Option<c_long> {
-    "unlink"
-        .parse::<syscalls::Sysno>()
-        .ok()
-        .map(|call| call.id().into())
+/// What an app does that takes more than its `bind` to see. To see it, every call of that kind
+/// has to wait for zso, for as long as the instance lives.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Habits<T> {
+    pub deletes_path: T,
+    /// It connects to its address to see whether that is free.
+    pub dials_first: T,
 }
 
-/// A listener that an instance may adopt.
-pub struct Offer<'a> {
-    pub socket: BorrowedFd<'a>,
-    pub address: Address,
-    /// The port that the app binds for it, if that is not the listener's own.
-    pub app_port: Option<u16>,
-}
-
-/// What a user should know about an app's `bind`.
+/// What a user should know about an app's `bind`, and what an app needs for it.
 #[derive(Debug)]
 pub enum BindEvent {
     /// The app asked for `asked` and got zso's listener on `got`.
@@ -52,177 +48,346 @@ pub enum BindEvent {
     },
     /// The app bound something that zso does not hold.
     Elsewhere(SocketName),
-    /// The app bound zso's port a second time, and got a socket that nobody can reach.
+    /// The app let the kernel choose a TCP port.
+    AnyPort,
+    /// The app bound zso's port, and got a socket that nobody can reach: it has the listener
+    /// already, or could not use it.
     Decoy(SocketAddr),
+    /// The `bind` waits for the next `serve`, by which time this UDP offer should be a socket of
+    /// the other family.
+    NeedsOtherFamily(usize),
     Failed(io::Error),
 }
 
-struct Adoption {
+/// A descriptor that a `bind` has got in place of its own.
+struct Grant {
     offer: usize,
     asked: SocketName,
     thread: Pid,
     fd: RawFd,
 }
 
+impl Grant {
+    /// An app that has closed it was only checking that the port is free.
+    fn has(&self, socket: u64) -> bool {
+        inspect::socket_inode(self.thread, self.fd) == Some(socket)
+    }
+}
+
+/// An instance, as far as its calls concern it.
+pub struct Binder<'a> {
+    pub offers: &'a [Offer<'a>],
+    /// It has not shown yet where it accepts.
+    pub is_starting: bool,
+    pub user: Option<Credentials>,
+}
+
 pub struct Adopter {
     calls: Calls,
     /// The latest for each offer.
-    adoptions: Vec<Adoption>,
+    adoptions: Vec<Grant>,
+    /// The latest that got a decoy, with this inode, because it could not use its offer.
+    misfit: Option<(Grant, SocketAddr, u64)>,
+    /// See [`BindEvent::NeedsOtherFamily`].
+    postponed: Option<Call>,
+    shown: Habits<bool>,
+}
+
+/// The socket that an app is binding.
+struct Own {
+    fd: RawFd,
+    protocol: Protocol,
+    /// Without it the app's options are lost.
+    copy: Option<(Socket, Kind)>,
+}
+
+impl Own {
+    fn of(caller: Caller, fd: RawFd) -> Option<Own> {
+        let Ok(copy) = caller.descriptor(fd) else {
+            let (protocol, copy) = (inspect::socket_protocol(caller.0, fd)?, None);
+            return Some(Own { fd, protocol, copy });
+        };
+        let kind = Kind::of(copy.as_fd())?;
+        let protocol = (kind.is_tcp().then_some(Protocol::Tcp))
+            .or(kind.is_udp().then_some(Protocol::Udp))
+            .or(kind.is_unix_stream().then_some(Protocol::Unix))?;
+        let copy = Some((copy.into(), kind));
+        Some(Own { fd, protocol, copy })
+    }
+
+    fn lacks(&self, option: fn(&Socket) -> io::Result<bool>) -> bool {
+        (self.copy.as_ref()).is_some_and(|(socket, _)| option(socket).is_ok_and(|is_on| !is_on))
+    }
+
+    fn pass_options(&self, listener: BorrowedFd<'_>, user: Option<&Credentials>) {
+        let Some((socket, kind)) = &self.copy else {
+            return;
+        };
+        let options = Options::chosen_on(socket.as_fd(), *kind);
+        // In a namespace of its own, any user may set what only root may set on this one.
+        match user.filter(|_| options.are_privileged()) {
+            Some(user) => _ = user.during(|| options.apply(listener)),
+            None => options.apply(listener),
+        }
+        if self.protocol == Protocol::Udp {
+            move_memberships(socket.as_fd(), Some(listener));
+        }
+    }
 }
 
 impl Adopter {
-    pub fn filter(offers: &[Offer<'_>]) -> Filter {
-        let mut calls = vec![libc::SYS_bind];
+    pub fn filter(offers: &[Offer<'_>], watched: Habits<bool>) -> Filter {
+        let has_path = offers.iter().any(|offer| offer.address.is_unix());
         // A TCP client of a full queue tries again, and zso soon lengthens it. A Unix one fails.
-        if !offers.iter().any(|offer| offer.address.is_unix()) {
-            return Filter::notifying(&calls, SHORT_BACKLOG);
+        let mut calls = match has_path {
+            true => vec![Syscall::Bind, Syscall::Listen],
+            false => vec![Syscall::Bind, Syscall::ShortListen],
+        };
+        if has_path && watched.deletes_path {
+            calls.extend([Syscall::Unlink, Syscall::UnlinkAt]);
         }
-        calls.extend([libc::SYS_unlinkat].into_iter().chain(unlink_call()));
-        Filter::notifying(&calls, u32::MAX)
+        calls.extend(watched.dials_first.then_some(Syscall::Connect));
+        Filter::notifying(&calls)
     }
 
     pub fn new(notifier: OwnedFd) -> Adopter {
         Adopter {
             calls: Calls::new(notifier),
             adoptions: Vec::new(),
+            misfit: None,
+            postponed: None,
+            shown: Habits::default(),
         }
     }
 
+    /// Of the habits that the filter was made for.
+    pub fn shown(&self) -> Habits<bool> {
+        self.shown
+    }
+
+    /// An address that the app has bound and still has open, and the offer that is of no use for
+    /// it, if no other `bind` has taken that.
+    pub fn misfit(&self) -> Option<(SocketAddr, usize)> {
+        let (grant, asked, decoy) = self.misfit.as_ref()?;
+        let is_stuck = self.adoption(grant.offer).is_none() && grant.has(*decoy);
+        is_stuck.then_some((*asked, grant.offer))
+    }
+
+    fn adoption(&self, offer: usize) -> Option<&Grant> {
+        self.adoptions.iter().find(|it| it.offer == offer)
+    }
+
     /// Answers the calls that wait. Returns whether there may be more.
-    pub fn serve(&mut self, offers: &[Offer<'_>], findings: &mut Vec<BindEvent>) -> bool {
+    pub fn serve(&mut self, binder: &Binder<'_>, events: &mut Vec<BindEvent>) -> bool {
         for _ in 0..BATCH {
-            let Some(call) = self.calls.next() else {
+            let may_postpone = self.postponed.is_none();
+            let Some(call) = self.postponed.take().or_else(|| next_call(&self.calls)) else {
                 return false;
             };
-            let (caller, [first, second, ..]) = (Caller(call.thread), call.args);
-            let held_back = match call.number {
-                libc::SYS_bind => self.bind(&call, offers, findings),
-                libc::SYS_listen => Ok(inspect::socket_inode(call.thread, first as RawFd)
-                    .is_some_and(|socket| {
-                        offers.iter().any(|offer| inode(offer.socket) == socket)
-                    })),
-                libc::SYS_unlinkat => Ok(is_offered(caller, first as RawFd, second, offers)),
-                _ => Ok(is_offered(caller, libc::AT_FDCWD, first, offers)),
+            let [first, second, _] = call.args;
+            // The app's own socket is freed with this copy, which the app need not wait for.
+            let mut own = None;
+            let answer = match call.syscall {
+                Syscall::Bind => self.bind(&call, binder, may_postpone, &mut own, events),
+                Syscall::Connect => Ok(self.connect(&call, binder)),
+                Syscall::Listen | Syscall::ShortListen => Ok(listen(&call, binder.offers)),
+                Syscall::Unlink => Ok(self.unlink(&call, libc::AT_FDCWD, first, binder)),
+                Syscall::UnlinkAt => Ok(self.unlink(&call, first as RawFd, second, binder)),
+                Syscall::Execve => Ok(Answer::Proceed),
             };
-            let answer = match held_back.as_ref().map_err(io::Error::raw_os_error) {
-                Ok(true) => Answer::Succeed,
-                // The bind may be one that zso stands in for, on a wider address than zso's.
-                Err(Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM))) => {
-                    Answer::Fail(errno)
+            if self.postponed.is_some() {
+                break;
+            }
+            let answer = answer.unwrap_or_else(|error| {
+                let answer = match error.raw_os_error() {
+                    // The bind may be one that zso stands in for, on a wider address than zso's.
+                    Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => {
+                        Answer::Fail(errno)
+                    }
+                    _ => Answer::Proceed,
+                };
+                if self.calls.is_waiting(&call) {
+                    events.push(BindEvent::Failed(error));
                 }
-                Ok(false) | Err(_) => Answer::Proceed,
-            };
-            let error = held_back.err().filter(|_| self.calls.is_waiting(&call));
-            findings.extend(error.map(BindEvent::Failed));
+                answer
+            });
             self.calls.answer(&call, answer);
         }
         true
     }
 
-    /// Returns whether the caller's socket was replaced.
+    fn unlink(&mut self, call: &Call, dir: RawFd, path: u64, binder: &Binder<'_>) -> Answer {
+        let caller = Caller(call.thread);
+        match (caller.path(path)).and_then(|path| at_path(caller, dir, &path, binder.offers)) {
+            Some(_) => self.shown.deletes_path = true,
+            None => return Answer::Proceed,
+        }
+        Answer::Succeed
+    }
+
+    /// Until the app has bound its address, nobody would answer there.
+    fn connect(&mut self, call: &Call, binder: &Binder<'_>) -> Answer {
+        let addresses = binder.offers.iter().map(|offer| &offer.address);
+        let is_unbound = |offer: usize| {
+            let listener = inode(binder.offers[offer].socket);
+            self.adoption(offer).is_none_or(|it| !it.has(listener))
+        };
+        if !binder.is_starting || !connect_target(call, addresses).is_some_and(is_unbound) {
+            return Answer::Proceed;
+        }
+        self.shown.dials_first = true;
+        Answer::Fail(libc::ECONNREFUSED)
+    }
+
     fn bind(
         &mut self,
         call: &Call,
-        offers: &[Offer<'_>],
-        findings: &mut Vec<BindEvent>,
-    ) -> io::Result<bool> {
-        let (caller, fd) = (Caller(call.thread), call.args[0] as RawFd);
+        binder: &Binder<'_>,
+        may_postpone: bool,
+        own: &mut Option<Own>,
+        events: &mut Vec<BindEvent>,
+    ) -> io::Result<Answer> {
+        let (caller, offers) = (Caller(call.thread), binder.offers);
         let Some(asked) = caller.socket_name(call.args[1], call.args[2])? else {
-            return Ok(false);
+            return Ok(Answer::Proceed);
         };
-        let is_udp = match inspect::socket_protocol(call.thread, fd) {
-            Some(protocol) => protocol == Protocol::Udp,
-            None => return Ok(false),
+        // A resolver binds a port for each query, and a client may for each connection.
+        if matches!(asked, SocketName::Inet(it) if it.port() == 0) && !binder.is_starting {
+            return Ok(Answer::Proceed);
+        }
+        *own = Own::of(caller, call.args[0] as RawFd);
+        let Some(own) = own else {
+            return Ok(Answer::Proceed);
         };
-        let matching: Vec<usize> = match &asked {
-            SocketName::Inet(asked) if asked.port() == 0 => return Ok(false),
-            SocketName::Inet(asked) => on_port(*asked, is_udp, offers),
-            SocketName::Unix(path) => at_path(caller, libc::AT_FDCWD, path, offers)
-                .into_iter()
-                .collect(),
+        let is_udp = own.protocol == Protocol::Udp;
+        let mut matching: Vec<usize> = match asked {
+            SocketName::Inet(asked) if asked.port() == 0 => {
+                events.extend((!is_udp).then_some(BindEvent::AnyPort));
+                return Ok(self.bind_any_port(asked, own, offers));
+            }
+            SocketName::Inet(asked) => on_port(asked, is_udp, offers),
+            SocketName::Unix(ref path) => {
+                Vec::from_iter(at_path(caller, libc::AT_FDCWD, path, offers))
+            }
         };
-        if matching.is_empty() {
-            // A resolver binds a UDP port of its own for each query.
+        let Some(&closest) = matching.first() else {
             let is_served = !is_udp || offers.iter().any(|offer| offer.address.is_udp());
-            findings.extend(is_served.then_some(BindEvent::Elsewhere(asked)));
-            return Ok(false);
-        }
+            events.extend(is_served.then_some(BindEvent::Elsewhere(asked)));
+            return Ok(Answer::Proceed);
+        };
+        let grant = |offer| Grant {
+            offer,
+            asked: asked.clone(),
+            thread: call.thread,
+            fd: own.fd,
+        };
+        let SocketName::Inet(inet) = asked else {
+            return self.adopt(grant(closest), None, call, own, binder, events);
+        };
 
-        let adoption = |offer: usize| {
-            self.adoptions
-                .iter()
-                .find(|adoption| adoption.offer == offer)
-        };
-        let same = |&offer: &usize| adoption(offer).is_some_and(|adoption| adoption.asked == asked);
-        // An app that has closed the listener was only checking that the port is free.
-        let free = |&offer: &usize| {
-            adoption(offer).is_none_or(|earlier| {
-                inspect::socket_inode(earlier.thread, earlier.fd)
-                    != Some(inode(offers[offer].socket))
-            })
-        };
-        let mut candidates = matching.iter().copied();
-        let chosen = candidates
-            .clone()
-            .find(same)
-            .or_else(|| candidates.find(free));
-        match (chosen, &asked) {
+        matching.retain(|&offer| offers[offer].can_serve(inet));
+        let Some((offer, displaced)) = self.choose(inet, &matching, binder) else {
             // Letting it through would open an address that the user did not ask for.
-            (None, &SocketName::Inet(asked)) => {
-                // No client comes to it, so no epoll misses it.
-                replace(&self.calls, call, fd, decoy(asked, is_udp)?.as_fd())?;
-                findings.push(BindEvent::Decoy(asked));
+            let decoy = decoy(inet.is_ipv6(), is_udp)?;
+            // No client comes to it, so no epoll misses it.
+            Descriptors::read(&self.calls, call, own.fd).replace(own.fd, decoy.as_fd(), None)?;
+            if matching.is_empty() {
+                self.misfit = Some((grant(closest), inet, inode(decoy.as_fd())));
             }
-            (chosen, _) => {
-                let offer = chosen.unwrap_or(matching[0]);
-                let unwatched = replace(&self.calls, call, fd, offers[offer].socket)?;
-                findings.push(BindEvent::Adopted {
-                    asked: asked.clone(),
-                    got: offers[offer].address.clone(),
-                });
-                findings.extend(unwatched.map(BindEvent::Failed));
-                self.adoptions.retain(|adoption| adoption.offer != offer);
-                self.adoptions.push(Adoption {
-                    offer,
-                    asked,
-                    thread: call.thread,
-                    fd,
-                });
+            events.push(BindEvent::Decoy(inet));
+            return Ok(Answer::Succeed);
+        };
+        if may_postpone && is_udp && needs_other_family(inet, own, &offers[offer]) {
+            self.postponed = Some(*call);
+            events.push(BindEvent::NeedsOtherFamily(offer));
+            return Ok(Answer::Proceed);
+        }
+        self.adopt(grant(offer), displaced, call, own, binder, events)
+    }
+
+    /// Programs bind the mapped loopback address to find out whether an IPv6 socket can serve
+    /// IPv4. If all the app's addresses are IPv4 and one is UDP, no is the better answer: the
+    /// datagrams that wait can be read only from the IPv4 socket that they have reached.
+    fn bind_any_port(&self, asked: SocketAddr, own: &Own, offers: &[Offer<'_>]) -> Answer {
+        let is_test = asked.ip() == IpAddr::V6(Ipv4Addr::LOCALHOST.to_ipv6_mapped())
+            && own.protocol == Protocol::Tcp
+            && own.lacks(Socket::reuse_address);
+        let is_unbound_udp =
+            |offer: usize| offers[offer].address.is_udp() && self.adoption(offer).is_none();
+        let is_ipv4 = |offer: &Offer<'_>| offer.inet().is_none_or(|it| it.is_ipv4());
+        match is_test && offers.iter().all(is_ipv4) && (0..offers.len()).any(is_unbound_udp) {
+            true => Answer::Fail(libc::EADDRNOTAVAIL),
+            false => Answer::Proceed,
+        }
+    }
+
+    /// The offer for `asked`, and the descriptor that has to give it up, if any: a socket of the
+    /// other family has it only for as long as the app binds none of the right one.
+    fn choose(
+        &self,
+        asked: SocketAddr,
+        matching: &[usize],
+        binder: &Binder<'_>,
+    ) -> Option<(usize, Option<RawFd>)> {
+        let (offers, candidates) = (binder.offers, matching.iter().copied());
+        let is_same = |&offer: &usize| {
+            (self.adoption(offer)).is_some_and(|it| it.asked == SocketName::Inet(asked))
+        };
+        let is_free = |&offer: &usize| {
+            (self.adoption(offer)).is_none_or(|it| !it.has(inode(offers[offer].socket)))
+        };
+        let displace = |offer: usize| {
+            let (holder, own) = (self.adoption(offer)?, offers[offer].inet()?);
+            let is_other =
+                matches!(holder.asked, SocketName::Inet(it) if it.is_ipv4() != own.is_ipv4());
+            (binder.is_starting && is_other && asked.is_ipv4() == own.is_ipv4())
+                .then_some((offer, Some(holder.fd)))
+        };
+        (candidates.clone().find(is_same))
+            .or_else(|| candidates.clone().find(is_free))
+            .map(|offer| (offer, None))
+            .or_else(|| candidates.clone().find_map(displace))
+    }
+
+    fn adopt(
+        &mut self,
+        grant: Grant,
+        displaced: Option<RawFd>,
+        call: &Call,
+        own: &Own,
+        binder: &Binder<'_>,
+        events: &mut Vec<BindEvent>,
+    ) -> io::Result<Answer> {
+        let offer = &binder.offers[grant.offer];
+        let descriptors = Descriptors::read(&self.calls, call, own.fd);
+        // An app may also serve what it has inherited, and with another protocol. Later on, a
+        // copy may be one that an earlier `bind` has got.
+        let earlier = self.adoption(grant.offer);
+        let is_inherited = |fd| {
+            earlier.is_none_or(|it| fd != it.fd && fd == FIRST_INHERITED + grant.offer as RawFd)
+        };
+        let is_spare =
+            |&fd: &RawFd| binder.is_starting && is_inherited(fd) || Some(fd) == displaced;
+        for fd in descriptors.of(inode(offer.socket)).filter(is_spare) {
+            let is_ipv6 = offer.inet().is_some_and(|it| it.is_ipv6()) != (Some(fd) == displaced);
+            // Without a loopback address there is no decoy, and few apps need one.
+            if let Ok(decoy) = decoy(is_ipv6, offer.address.is_udp())
+                && (offer.address.is_udp() || decoy.listen(1).is_ok())
+            {
+                descriptors.replace(fd, decoy.as_fd(), Some(offer.socket))?;
             }
         }
-        Ok(true)
+        own.pass_options(offer.socket, binder.user.as_ref());
+        let unwatched = descriptors.replace(own.fd, offer.socket, None)?;
+        events.push(BindEvent::Adopted {
+            asked: grant.asked.clone(),
+            got: offer.address.clone(),
+        });
+        events.extend(unwatched.map(BindEvent::Failed));
+        self.adoptions.retain(|it| it.offer != grant.offer);
+        self.adoptions.push(grant);
+        Ok(Answer::Succeed)
     }
-}
-
-/// Puts `socket` in place of the caller's `fd`, with its flags and its place in any epoll.
-/// Returns why an epoll does not have it, if so.
-pub(super) fn replace(
-    calls: &Calls,
-    call: &Call,
-    fd: RawFd,
-    socket: BorrowedFd<'_>,
-) -> io::Result<Option<io::Error>> {
-    let flags = inspect::descriptor_flags(call.thread, fd)?;
-    let registrations: Vec<_> = inspect::epolls(call.thread, fd)
-        .filter_map(|epoll| Some((epoll, inspect::registration(call.thread, epoll, fd)?)))
-        .collect();
-    // This fails if the caller has gone, so what /proc said above was about the caller.
-    calls.replace(call, fd, socket, flags & libc::O_CLOEXEC != 0)?;
-    set_nonblocking(socket, flags & libc::O_NONBLOCK != 0)?;
-    let mut unwatched = None;
-    for (epoll, event) in registrations {
-        let carry = || {
-            let status = Process::new(call.thread.as_raw()).and_then(|thread| thread.status());
-            let process = Pid::from_raw(status.map_err(io::Error::other)?.tgid);
-            register_as(copy_descriptor(process, epoll)?.as_fd(), socket, fd, event)
-        };
-        // The listener is still registered if the app adopted it under this number before.
-        let failure = carry()
-            .err()
-            .filter(|error| error.kind() != io::ErrorKind::AlreadyExists);
-        unwatched = unwatched.or(failure);
-    }
-    Ok(unwatched)
 }
 
 impl AsFd for Adopter {
@@ -231,54 +396,21 @@ impl AsFd for Adopter {
     }
 }
 
-/// The offers that stand for the port of `asked`, the closest to it first.
-fn on_port(asked: SocketAddr, is_udp: bool, offers: &[Offer<'_>]) -> Vec<usize> {
-    let mut matching: Vec<_> = (offers.iter().enumerate())
-        .filter_map(|(index, offer)| {
-            let ((Address::Tcp(address), false) | (Address::Udp(address), true)) =
-                (&offer.address, is_udp)
-            else {
-                return None;
-            };
-            let distance = (
-                offer.app_port.unwrap_or(address.port()) != asked.port(),
-                address.ip() != asked.ip().to_canonical(),
-                address.is_ipv4() != asked.is_ipv4(),
-            );
-            (!distance.0 || address.port() == asked.port()).then_some((distance, index))
-        })
-        .collect();
-    matching.sort_unstable();
-    matching.into_iter().map(|(_, index)| index).collect()
+fn listen(call: &Call, offers: &[Offer<'_>]) -> Answer {
+    let socket = inspect::socket_inode(call.thread, call.args[0] as RawFd);
+    match socket.is_some_and(|socket| offers.iter().any(|offer| inode(offer.socket) == socket)) {
+        true => Answer::Succeed,
+        false => Answer::Proceed,
+    }
 }
 
-fn at_path(caller: Caller, dir: RawFd, given: &Path, offers: &[Offer<'_>]) -> Option<usize> {
-    offers.iter().position(
-        |offer| matches!(&offer.address, Address::Unix(ours) if caller.means(dir, given, ours)),
-    )
-}
-
-fn is_offered(caller: Caller, dir: RawFd, path: u64, offers: &[Offer<'_>]) -> bool {
-    caller
-        .path(path)
-        .is_some_and(|path| at_path(caller, dir, &path, offers).is_some())
-}
-
-/// Of the family that was asked for, since apps go on to set that family's options.
-fn decoy(asked: SocketAddr, is_udp: bool) -> io::Result<Socket> {
-    let decoy = Socket::new(
-        Domain::for_address(asked),
-        if is_udp { Type::DGRAM } else { Type::STREAM },
-        None,
-    )?;
-    let loopback = if asked.is_ipv6() {
-        // ::1 may be switched off; the mapped address is always there.
-        decoy.set_only_v6(false)?;
-        SocketAddr::from((Ipv4Addr::LOCALHOST.to_ipv6_mapped(), 0))
-    } else {
-        SocketAddr::from((Ipv4Addr::LOCALHOST, 0))
-    };
-    decoy.bind(&loopback.into())?;
-    make_unreachable(decoy.as_fd())?;
-    Ok(decoy)
+/// An IPv4 UDP socket cannot send to the mapped addresses that a dual-stack app replies to, and an
+/// IPv4 app cannot read those of a socket that was made for such an app.
+fn needs_other_family(asked: SocketAddr, own: &Own, offer: &Offer<'_>) -> bool {
+    let is_mapped = SockRef::from(&offer.socket).domain().ok() == Some(Domain::IPV6);
+    let is_dual_stack = asked.is_ipv6()
+        && (asked.ip().is_unspecified() || asked.ip().to_canonical().is_ipv4())
+        && own.lacks(Socket::only_v6);
+    offer.inet().is_some_and(|it| it.is_ipv4())
+        && (is_dual_stack && !is_mapped || asked.is_ipv4() && is_mapped)
 }

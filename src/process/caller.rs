@@ -2,14 +2,21 @@
 
 use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
-use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::RawFd;
+use std::io::{self, IoSliceMut};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
+
+use super::inspect;
+use crate::config::Address;
+use crate::sys::process::copy_descriptor;
+use crate::sys::seccomp::{Call, Calls};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum SocketName {
@@ -26,11 +33,28 @@ impl Caller {
     /// Up to `length` bytes of its memory. Fails only if zso may not look at all: a bad
     /// pointer gives no bytes, and is the kernel's to refuse.
     fn read(self, pointer: u64, length: usize) -> io::Result<Vec<u8>> {
-        let memory = File::open(format!("/proc/{}/mem", self.0))?;
         let mut bytes = vec![0; length];
-        let read = memory.read_at(&mut bytes, pointer).unwrap_or(0);
+        let (base, len) = (pointer as usize, length);
+        let ours = &mut [IoSliceMut::new(&mut bytes)];
+        let read = match process_vm_readv(self.0, ours, &[RemoteIoVec { base, len }]) {
+            Ok(read) => read,
+            Err(Errno::EFAULT) => 0,
+            // Some containers refuse that call.
+            Err(_) => File::open(format!("/proc/{}/mem", self.0))?
+                .read_at(&mut bytes, pointer)
+                .unwrap_or(0),
+        };
         bytes.truncate(read);
         Ok(bytes)
+    }
+
+    /// A copy of its descriptor. Containers and Yama may refuse that.
+    pub fn descriptor(self, fd: RawFd) -> io::Result<OwnedFd> {
+        // Only a process's first thread has a pidfd.
+        copy_descriptor(self.0, fd).or_else(|error| {
+            let process = inspect::status_number(self.0, "Tgid:").ok_or(error)?;
+            copy_descriptor(Pid::from_raw(process as i32), fd)
+        })
     }
 
     pub fn socket_name(self, pointer: u64, length: u64) -> io::Result<Option<SocketName>> {
@@ -60,21 +84,60 @@ impl Caller {
             let folder = fs::metadata(path.parent()?).ok()?;
             Some((folder.dev(), folder.ino()))
         };
-        let given = self.resolve(dir, given);
         given.file_name() == ours.file_name()
-            && folder(ours).is_some_and(|ours| folder(&given) == Some(ours))
+            && folder(ours).is_some_and(|ours| folder(&self.resolve(dir, given)) == Some(ours))
     }
 }
 
+/// The next call that waits, with its real arguments.
+pub fn next_call(calls: &Calls) -> Option<Call> {
+    let mut call = calls.next()?;
+    if let Some(pointer) = call.packed_args {
+        let bytes = Caller(call.thread).read(pointer, 12).unwrap_or_default();
+        let mut words = bytes.as_chunks().0.iter().copied().map(u32::from_ne_bytes);
+        call.args = [(); 3].map(|()| words.next().unwrap_or(u32::MAX).into());
+    }
+    Some(call)
+}
+
+/// Which of `addresses` a `connect` would reach.
+pub fn connect_target<'a>(
+    call: &Call,
+    mut addresses: impl Iterator<Item = &'a Address>,
+) -> Option<usize> {
+    let caller = Caller(call.thread);
+    let name = caller.socket_name(call.args[1], call.args[2]).ok()??;
+    let protocol = || inspect::socket_protocol(call.thread, call.args[0] as RawFd);
+    addresses.position(|own| match (&name, own) {
+        (&SocketName::Inet(asked), &Address::Tcp(own)) => {
+            reaches(asked, own) && protocol() == Some(inspect::Protocol::Tcp)
+        }
+        (SocketName::Unix(asked), Address::Unix(own)) => caller.means(libc::AT_FDCWD, asked, own),
+        (SocketName::Inet(_) | SocketName::Unix(_), _) => false,
+    })
+}
+
+fn reaches(asked: SocketAddr, own: SocketAddr) -> bool {
+    let ip = match asked.ip().to_canonical() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    };
+    let is_covered = own.ip().is_unspecified() && (own.is_ipv6() || ip.is_ipv4());
+    // Only an address of this machine can be bound.
+    let is_here = || std::net::UdpSocket::bind((ip, 0)).is_ok();
+    asked.port() == own.port() && (ip == own.ip() || is_covered && is_here())
+}
+
 fn parse_socket_name(bytes: &[u8]) -> Option<SocketName> {
-    let (tracker, rest) = bytes.split_first_chunk()?;
+    let (family, rest) = bytes.split_first_chunk()?;
     let inet = |ip| {
         Some(SocketName::Inet(SocketAddr::new(
             ip,
             u16::from_be_bytes(*rest.first_chunk()?),
         )))
     };
-    match libc::sa_family_t::from_ne_bytes(*tracker).into() {
+    match libc::sa_family_t::from_ne_bytes(*family).into() {
         libc::AF_INET => inet(Ipv4Addr::from(*rest.get(2..)?.first_chunk::<4>()?).into()),
         libc::AF_INET6 => inet(Ipv6Addr::from(*rest.get(6..)?.first_chunk::<16>()?).into()),
         libc::AF_UNIX => {
@@ -122,9 +185,9 @@ mod tests {
         }
 
         #[test]
-        fn another_family_or_an_abstract_name_is_nothing_of_zsos(tracker in 0..48_u16, rest in vec(any::<u8>(), 0..126)) {
-            let name = parse_socket_name(&[&tracker.to_ne_bytes()[..], &[0], &rest].concat());
-            prop_assert!(name.is_none() || [libc::AF_INET, libc::AF_INET6].contains(&tracker.into()));
+        fn another_family_or_an_abstract_name_is_nothing_of_zsos(family in 0..48_u16, rest in vec(any::<u8>(), 0..126)) {
+            let name = parse_socket_name(&[&family.to_ne_bytes()[..], &[0], &rest].concat());
+            prop_assert!(name.is_none() || [libc::AF_INET, libc::AF_INET6].contains(&family.into()));
         }
     }
 }

@@ -2,21 +2,18 @@
 //! that zso has made. That one is not counted as a client, and it reaches the instance in
 //! question wherever clients are steered.
 
-use std::ffi::c_long;
 use std::fs;
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 
 use nix::unistd::geteuid;
 use socket2::Socket;
 
-use super::adopt::replace;
-use super::caller::{Caller, SocketName};
-use super::inspect::{self, Protocol};
+use super::caller::{Caller, connect_target, next_call};
+use super::descriptors::Descriptors;
 use crate::config::Address;
-use crate::sys::seccomp::{Answer, Call, Calls, Filter};
+use crate::sys::seccomp::{Answer, Call, Calls, Filter, Syscall};
 
 pub struct CheckConnects(Calls);
 
@@ -25,11 +22,10 @@ pub struct NeedsPrivileges;
 
 impl CheckConnects {
     pub fn filter() -> Filter {
-        let calls: &[c_long] = match geteuid().is_root() {
-            true => &[libc::SYS_connect],
-            false => &[libc::SYS_connect, libc::SYS_execve],
-        };
-        Filter::notifying(calls, 0)
+        match geteuid().is_root() {
+            true => Filter::notifying(&[Syscall::Connect]),
+            false => Filter::notifying(&[Syscall::Connect, Syscall::Execve]),
+        }
     }
 
     pub fn new(notifier: OwnedFd) -> CheckConnects {
@@ -42,15 +38,17 @@ impl CheckConnects {
         addresses: &[Address],
         mut dial: impl FnMut(usize) -> io::Result<Socket>,
     ) -> Result<(), NeedsPrivileges> {
-        while let Some(call) = self.0.next() {
+        while let Some(call) = next_call(&self.0) {
             // It waits until it is killed, so the program never runs.
-            if call.number == libc::SYS_execve && is_privileged(&call) {
+            if call.syscall == Syscall::Execve && is_privileged(&call) {
                 return Err(NeedsPrivileges);
             }
-            let index = (call.number == libc::SYS_connect).then(|| target(&call, addresses));
-            let replaced = index
-                .flatten()
-                .map(|index| replace(&self.0, &call, call.args[0] as RawFd, dial(index)?.as_fd()));
+            let index =
+                (call.syscall == Syscall::Connect).then(|| connect_target(&call, addresses.iter()));
+            let replaced = index.flatten().map(|index| {
+                let (fd, socket) = (call.args[0] as RawFd, dial(index)?);
+                Descriptors::read(&self.0, &call, fd).replace(fd, socket.as_fd(), None)
+            });
             let answer = match replaced {
                 Some(Ok(_)) => Answer::Succeed,
                 Some(Err(_)) | None => Answer::Proceed,
@@ -65,27 +63,6 @@ impl AsFd for CheckConnects {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.0.as_fd()
     }
-}
-
-fn target(call: &Call, addresses: &[Address]) -> Option<usize> {
-    let caller = Caller(call.thread);
-    let name = caller.socket_name(call.args[1], call.args[2]).ok()??;
-    let protocol = inspect::socket_protocol(call.thread, call.args[0] as RawFd)?;
-    addresses.iter().position(|own| match (&name, own) {
-        (&SocketName::Inet(asked), &Address::Tcp(own)) => {
-            protocol == Protocol::Tcp && reaches(asked, own)
-        }
-        (SocketName::Unix(asked), Address::Unix(own)) => caller.means(libc::AT_FDCWD, asked, own),
-        (SocketName::Inet(_) | SocketName::Unix(_), _) => false,
-    })
-}
-
-fn reaches(asked: SocketAddr, own: SocketAddr) -> bool {
-    let ip = asked.ip().to_canonical();
-    let is_covered = own.ip().is_unspecified() && (own.is_ipv6() || ip.is_ipv4());
-    // Only an address of this machine can be bound.
-    let is_here = || std::net::UdpSocket::bind((ip, 0)).is_ok();
-    asked.port() == own.port() && (ip == own.ip() || is_covered && is_here())
 }
 
 /// A program that zso cannot look at may be so too.

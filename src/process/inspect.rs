@@ -147,21 +147,24 @@ pub fn descriptors(pid: Pid) -> impl Iterator<Item = (RawFd, FDTarget)> {
         .map(|info| (info.fd, info.target))
 }
 
-/// The process's epoll descriptors. An app waits for this, so `other` is not even looked at.
-pub fn epolls(pid: Pid, other: RawFd) -> impl Iterator<Item = RawFd> {
-    let entries = fs::read_dir(format!("/proc/{pid}/fd"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    entries.filter_map(move |entry| {
-        let fd = entry
-            .file_name()
-            .to_str()?
-            .parse()
-            .ok()
-            .filter(|&fd| fd > libc::STDERR_FILENO && fd != other)?;
-        (fs::read_link(entry.path()).ok()? == Path::new("anon_inode:[eventpoll]")).then_some(fd)
-    })
+/// The process's sockets and epolls. An app waits for this, so `other` is not even looked at, and
+/// nor are stdin, stdout and stderr.
+pub fn sockets_and_epolls(pid: Pid, other: RawFd) -> (Vec<(RawFd, u64)>, Vec<RawFd>) {
+    let (mut sockets, mut epolls) = (Vec::new(), Vec::new());
+    let entries = fs::read_dir(format!("/proc/{pid}/fd"));
+    for entry in entries.into_iter().flatten().flatten() {
+        let fd = entry.file_name().to_str().and_then(|it| it.parse().ok());
+        let Some(fd) = fd.filter(|&fd| fd > libc::STDERR_FILENO && fd != other) else {
+            continue;
+        };
+        let target = fs::read_link(entry.path()).ok();
+        match target.and_then(|it| it.to_str()?.parse().ok()) {
+            Some(FDTarget::Socket(inode)) => sockets.push((fd, inode)),
+            Some(FDTarget::AnonInode(kind)) if kind == "[eventpoll]" => epolls.push(fd),
+            _ => {}
+        }
+    }
+    (sockets, epolls)
 }
 
 pub fn socket_inode(pid: Pid, fd: RawFd) -> Option<u64> {

@@ -3,6 +3,7 @@
 mod adopt;
 mod caller;
 mod check_connects;
+mod descriptors;
 mod hibernate;
 mod inject;
 mod inspect;
@@ -11,6 +12,7 @@ mod leftovers;
 pub mod machine;
 mod mover;
 mod notify;
+mod offer;
 mod seize;
 mod stdio;
 #[cfg(test)]
@@ -19,7 +21,7 @@ mod thaw;
 mod tracker;
 mod tree;
 
-pub use adopt::{Adopter, BindEvent, Offer};
+pub use adopt::{Adopter, BindEvent, Binder, Habits};
 pub use caller::SocketName;
 pub use check_connects::CheckConnects;
 pub use hibernate::{Hibernation, HibernationEvent, check_hibernation};
@@ -27,6 +29,7 @@ pub use launch::{Launch, as_app, credentials, env_from_file, fingerprint};
 pub use leftovers::clear_leftovers;
 pub use mover::{ListenerSwap, move_listeners};
 pub use notify::{Notification, NotifySocket};
+pub use offer::Offer;
 pub use stdio::{allow_reopening, endless_input};
 pub use thaw::Thaw;
 pub use tracker::{ChildExit, Exit, Gone, ProcessTracker, Tag};

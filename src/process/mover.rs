@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use nix::unistd::Pid;
 use procfs::process::FDTarget;
-use socket2::SockRef;
+use socket2::{SockRef, Type};
 use syscalls::Sysno;
 
 use super::inject::{Channel, Injector, check_filters};
 use super::inspect::{self, Registration};
 use super::seize::{Seized, as_tracer};
 use super::tree::Tree;
+use crate::sys::multicast::move_memberships;
 use crate::sys::process::{register_as, unregister_as};
 use crate::sys::socket::{inode, set_nonblocking};
 use crate::sys::socket_options::copy_options;
@@ -235,6 +236,9 @@ impl Holdings<'_> {
 impl ListenerSwap {
     fn copy_settings(&self) -> anyhow::Result<()> {
         copy_options(self.old.as_fd(), self.new.as_fd());
+        if SockRef::from(&self.old).r#type()? == Type::DGRAM {
+            move_memberships(self.old.as_fd(), Some(self.new.as_fd()));
+        }
         Ok(set_nonblocking(
             self.new.as_fd(),
             SockRef::from(&self.old).nonblocking()?,

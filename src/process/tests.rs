@@ -395,7 +395,7 @@ fn a_move_that_fails_half_way_is_undone() {
     app.assert_refused("dup3 failed in it");
     assert_served(connect(&app.swap.old));
     let worker = inspect::children(app.pid())[0];
-    let epoll = inspect::epolls(worker, -1).next().unwrap();
+    let epoll = inspect::sockets_and_epolls(worker, -1).1[0];
     assert_eq!(inspect::socket_registrations(worker, epoll).len(), 1);
 }
 

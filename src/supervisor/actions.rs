@@ -142,6 +142,7 @@ impl Effects<'_> {
     fn end(&mut self, lane: Lane, reason: StopReason, clients: u64) {
         let Effects { app, jobs, cx, .. } = self;
         if let Some(instance) = app.instances[lane].take() {
+            instance.learn_habits(&mut app.bound, cx);
             instance.end(jobs, cx);
         }
         cx.reactor.set_timer(Io::Lane(app.id(), lane), None);
@@ -214,6 +215,7 @@ impl Effects<'_> {
         match (notice, &mut app.instances[lane]) {
             (LogEvent::Ready { after }, Some(instance)) => {
                 let pid = instance.handle().with_pid(cx);
+                instance.habits.was_ready = true;
                 cx.stats.clear_suspicion(id);
                 // Under `connection` each process has its own line.
                 if settings.handoff != Handoff::Connection {
@@ -336,13 +338,15 @@ impl Effects<'_> {
         if let Some((instance, bound)) = app.instance_mut(id)
             && instance.end_move(bound)
         {
+            (bound.listeners.iter()).for_each(|it| it.reset_options(!instance.lane()));
             let clients = bound.announced(instance.lane());
             instance
                 .handle()
                 .report(InstanceEvent::Arrived { clients }, cx);
             app.instances.0.swap(0, 1);
-            app.watch_lanes(cx);
         }
+        app.each_listener("enforce allowFrom", cx, |it| it.set_traps());
+        app.watch_lanes(cx);
     }
 
     pub fn on_job_end(&mut self, job: FinishedJob) {

@@ -17,7 +17,7 @@ use super::sockets::arrivals::Arrivals;
 use super::state_dir::StateDir;
 use super::stats::Stats;
 use super::worker::Worker;
-use crate::listen::{Diag, FdStore, SocketTable};
+use crate::listen::{Diag, FdStore, PathWatch, SocketTable};
 use crate::process::{HibernationEvent, ProcessTracker};
 use crate::protocol::Snapshot;
 use crate::serve::CopyBuffer;
@@ -35,6 +35,8 @@ pub struct Context {
     pub logs: Logs,
     pub stats: Stats,
     pub state_dir: StateDir,
+    /// Opened for the first Unix address: a user may have only a few, and closing one is slow.
+    pub path_watch: Option<PathWatch>,
     /// systemd's descriptor store.
     pub store: Option<Rc<FdStore>>,
     /// For reads whose bytes are passed on at once.
@@ -95,6 +97,7 @@ impl Context {
             logs,
             stats: Stats::default(),
             state_dir,
+            path_watch: None,
             store: None,
             buffer: CopyBuffer::default(),
             worker: Worker::new(WORKER_THREADS, waker.clone()),

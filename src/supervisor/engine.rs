@@ -20,7 +20,7 @@ use super::reactor::{Io, Timer};
 use super::sockets::bound_app::BoundApp;
 use crate::config::Fallback;
 use crate::policy::{Action, Event, ObserveDepth};
-use crate::protocol::AppState;
+use crate::protocol::{AppState, Lane};
 use crate::serve::Readable;
 
 pub struct Engine {
@@ -182,9 +182,15 @@ impl Engine {
         let Some(app) = self.apps.get_mut(id) else {
             return;
         };
+        let is_alone = app.all_instances().count() == 1;
+        let mut has_new_lanes = false;
         for instance in app.instances.0.iter_mut().flatten() {
             let state = app.policy.instance(instance.lane()).map(|it| it.0);
-            instance.on_binds(state == Some(AppState::Starting), &app.bound, &mut self.cx);
+            let is_starting = state == Some(AppState::Starting);
+            has_new_lanes |= instance.on_binds(is_starting, is_alone, &mut app.bound, &mut self.cx);
+        }
+        if has_new_lanes {
+            app.watch_lanes(&mut self.cx);
         }
     }
 
@@ -253,6 +259,24 @@ impl Engine {
                         instance.on_exit(exit, app, conns, cx);
                     }
                 }
+            }
+        }
+    }
+
+    /// Something has happened to the file of a Unix socket.
+    pub fn on_paths(&mut self) {
+        let Engine { apps, cx, .. } = self;
+        let Some(changes) = cx.path_watch.as_ref().map(|it| it.read()) else {
+            return;
+        };
+        for app in apps.iter() {
+            if (app.bound.listeners.iter()).any(|it| it.has_lost_path(&changes)) {
+                let is_changing = |lane| {
+                    let state = app.instance_state(lane);
+                    !matches!(state, None | Some(AppState::Running | AppState::Frozen))
+                };
+                let is_urgent = Lane::BOTH.into_iter().any(is_changing);
+                cx.state_dir.on_lost_path(is_urgent, &mut cx.reactor);
             }
         }
     }

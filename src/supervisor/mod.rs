@@ -221,6 +221,7 @@ impl Supervisor {
                     .on_subprocess(&mut self.commands, &mut engine.cx);
             }
             Io::Connection(key, readable) => engine.on_connection(key, readable),
+            Io::Paths => engine.on_paths(),
             Io::Job(key) => engine.on_job(key),
             Io::Trap(id) => engine.with_app(id, |it| it.app.bound.empty_traps(it.cx)),
             Io::Lane(id, lane) => engine.with_app(id, |it| it.on_lane(lane)),

@@ -21,6 +21,7 @@ pub enum Io {
     Worker,
     Control,
     Admin,
+    Paths,
     /// Any of the commands that zso runs for itself.
     Subprocess,
     Caller(usize),
@@ -83,12 +84,13 @@ const KINDS: [fn(usize) -> Io; 14] = [
     |app| Io::Notify(AppId(app as u32)),
     |app| Io::Probe(AppId(app as u32)),
 ];
-const SINGLES: [Io; 6] = [
+const SINGLES: [Io; 7] = [
     Io::Signals,
     Io::Arrivals,
     Io::Worker,
     Io::Control,
     Io::Admin,
+    Io::Paths,
     Io::Subprocess,
 ];
 
@@ -98,7 +100,13 @@ impl From<Io> for Token {
             Io::Caller(key) | Io::AdminClient(key) | Io::Job(key) | Io::Connection(key, _) => key,
             Io::Trap(app) | Io::Lane(app, _) | Io::Output(app) => app.0 as usize,
             Io::Binds(app) | Io::Notify(app) | Io::Probe(app) => app.0 as usize,
-            Io::Signals | Io::Arrivals | Io::Worker | Io::Control | Io::Admin | Io::Subprocess => {
+            Io::Signals
+            | Io::Arrivals
+            | Io::Worker
+            | Io::Control
+            | Io::Admin
+            | Io::Paths
+            | Io::Subprocess => {
                 return Token(SINGLES.iter().take_while(|&&it| it != io).count() << KIND_BITS);
             }
         };

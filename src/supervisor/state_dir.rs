@@ -63,6 +63,13 @@ impl StateDir {
         }
     }
 
+    /// The file of a Unix socket has gone. `is_urgent` if its app must have done that.
+    pub fn on_lost_path(&mut self, is_urgent: bool, reactor: &mut Reactor) {
+        self.needs_repair = true;
+        let delay = if is_urgent { Duration::ZERO } else { SETTLING };
+        reactor.set_timer_within(Timer::Repair, delay);
+    }
+
     fn is_whole(&self) -> bool {
         self.lock.is_in_place(&self.folder) && self.folder.has_control()
     }

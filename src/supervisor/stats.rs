@@ -1,6 +1,7 @@
 //! Each app's counters and last error.
 
 use super::ids::AppId;
+use crate::process::Habits;
 use crate::protocol::Counters;
 
 /// Sorted by app, in one block: a block for each would lie among its instance's memory, and keep
@@ -17,6 +18,8 @@ pub struct AppStats {
     pub last_error: Option<Box<LastError>>,
     /// Why the fleet last asked it to stop.
     pub gave_way: Option<Box<str>>,
+    /// What its instances have shown, and the fingerprint of what they were started with.
+    pub habits: (Habits<Option<bool>>, u32),
 }
 
 pub struct LastError {

@@ -9,6 +9,7 @@ pub mod heap;
 pub mod inherit;
 mod locks_limit;
 pub mod mapping;
+pub mod multicast;
 pub mod process;
 pub mod ptrace;
 pub mod seccomp;

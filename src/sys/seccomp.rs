@@ -17,49 +17,144 @@ use super::socket::{instruction, poll_now};
 
 const AUDIT_ARCH_64BIT: u32 = 0x8000_0000;
 
+/// The system calls that can be sent to zso.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Syscall {
+    Bind,
+    Connect,
+    /// Only with a backlog below `SHORT_BACKLOG`.
+    ShortListen,
+    Listen,
+    Unlink,
+    /// Only for a file.
+    UnlinkAt,
+    Execve,
+}
+
+/// Most servers that choose a backlog choose at least this.
+const SHORT_BACKLOG: u32 = 511;
+
+/// A call's number in zso's own architecture, and in the 32-bit one that the same kernel runs.
+type Numbers = (Option<c_long>, Option<u32>);
+
+impl Syscall {
+    const ALL: [Syscall; 6] = [
+        Syscall::Bind,
+        Syscall::Connect,
+        Syscall::Listen,
+        Syscall::Unlink,
+        Syscall::UnlinkAt,
+        Syscall::Execve,
+    ];
+
+    fn numbers(self) -> Numbers {
+        let (native, x86, arm) = match self {
+            Syscall::Bind => (Some(libc::SYS_bind), 361, 282),
+            Syscall::Connect => (Some(libc::SYS_connect), 362, 283),
+            Syscall::Listen | Syscall::ShortListen => (Some(libc::SYS_listen), 363, 284),
+            #[cfg(any(target_arch = "x86_64", target_arch = "x86", target_arch = "arm"))]
+            Syscall::Unlink => (Some(libc::SYS_unlink), 10, 10),
+            #[cfg(not(any(target_arch = "x86_64", target_arch = "x86", target_arch = "arm")))]
+            Syscall::Unlink => (None, 10, 10),
+            Syscall::UnlinkAt => (Some(libc::SYS_unlinkat), 301, 328),
+            Syscall::Execve => (Some(libc::SYS_execve), 11, 11),
+        };
+        let compat = (cfg!(target_arch = "x86_64").then_some(x86))
+            .or(cfg!(target_arch = "aarch64").then_some(arm));
+        (native, compat)
+    }
+
+    /// The first argument by which 32-bit x86 asks `socketcall` for it.
+    fn socketcall(self) -> Option<u32> {
+        match self {
+            Syscall::Bind => Some(2),
+            Syscall::Connect => Some(3),
+            Syscall::Listen | Syscall::ShortListen => Some(4),
+            Syscall::Unlink | Syscall::UnlinkAt | Syscall::Execve => None,
+        }
+    }
+
+    /// What the filter does once it has recognised the call.
+    fn verdict(self) -> Vec<sock_filter> {
+        let unless = |argument, test, k| {
+            let check = [load_argument(argument), jump(test, k, 0, 1)];
+            [check, [ALLOW, NOTIFY].map(give)].concat()
+        };
+        match self {
+            Syscall::ShortListen => unless(1, BPF_JGE, SHORT_BACKLOG),
+            Syscall::UnlinkAt => unless(2, BPF_JSET, libc::AT_REMOVEDIR as u32),
+            _ => vec![give(NOTIFY)],
+        }
+    }
+}
+
+const SOCKETCALL: Option<u32> = if cfg!(target_arch = "x86_64") {
+    Some(102)
+} else {
+    None
+};
+const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
+const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
+
+fn give(action: u32) -> sock_filter {
+    instruction(BPF_RET | BPF_K, action)
+}
+
+fn jump(test: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter {
+        jt,
+        jf,
+        ..instruction(BPF_JMP | test | BPF_K, k)
+    }
+}
+
+fn load(offset: usize) -> sock_filter {
+    instruction(BPF_LD | BPF_W | BPF_ABS, offset as u32)
+}
+
+/// Its low half.
+fn load_argument(index: usize) -> sock_filter {
+    let half = if cfg!(target_endian = "big") { 4 } else { 0 };
+    load(offset_of!(seccomp_data, args) + index * size_of::<u64>() + half)
+}
+
+/// Runs the code of the case that has the loaded value, and allows the call if none has.
+fn switch(
+    value: sock_filter,
+    cases: impl Iterator<Item = (u32, Vec<sock_filter>)>,
+) -> Vec<sock_filter> {
+    let mut code = vec![value];
+    for (k, case) in cases {
+        code.push(jump(BPF_JEQ, k, 0, case.len() as u8));
+        code.extend(case);
+    }
+    code.push(give(ALLOW));
+    code
+}
+
 #[derive(Clone)]
 pub struct Filter(Vec<sock_filter>);
 
 impl Filter {
-    /// A 32-bit program on a 64-bit kernel has other calls under these numbers, so those of
-    /// another width than zso's go through. The filter is no sandbox.
-    ///
-    /// `listen` is sent only with a backlog below `short_backlog`.
-    pub fn notifying(calls: &[c_long], short_backlog: u32) -> Filter {
-        let jump = |test, k, jt, jf| sock_filter {
-            jt,
-            jf,
-            ..instruction(BPF_JMP | test | BPF_K, k)
-        };
-        let load = |offset: usize| instruction(BPF_LD | BPF_W | BPF_ABS, offset as u32);
-        let low_half = if cfg!(target_endian = "big") { 4 } else { 0 };
-        let to_allow = calls.len() as u8 + 4;
-        let (wide, narrow) = if usize::BITS == 64 {
-            (0, to_allow)
-        } else {
-            (to_allow, 0)
-        };
-        let mut program = vec![
-            load(offset_of!(seccomp_data, arch)),
-            jump(BPF_JSET, AUDIT_ARCH_64BIT, wide, narrow),
-            load(offset_of!(seccomp_data, nr)),
-        ];
-        for (index, &call) in calls.iter().enumerate() {
-            program.push(jump(
-                BPF_JEQ,
-                call as u32,
-                (calls.len() - index + 3) as u8,
-                0,
-            ));
+    /// Every other call goes through. The filter is no sandbox.
+    pub fn notifying(calls: &[Syscall]) -> Filter {
+        let number = load(offset_of!(seccomp_data, nr));
+        let native = (calls.iter()).filter_map(|it| Some((it.numbers().0? as u32, it.verdict())));
+        let compat = (calls.iter()).filter_map(|it| Some((it.numbers().1?, it.verdict())));
+        let packed = (calls.iter()).filter_map(|it| Some((it.socketcall()?, vec![give(NOTIFY)])));
+        let socketcall = SOCKETCALL.map(|it| (it, switch(load_argument(0), packed)));
+        let (mut wide, mut narrow) = (
+            switch(number, native),
+            switch(number, compat.chain(socketcall)),
+        );
+        if usize::BITS == 32 {
+            std::mem::swap(&mut wide, &mut narrow);
         }
-        program.extend([
-            jump(BPF_JEQ, libc::SYS_listen as u32, 0, 2),
-            load(offset_of!(seccomp_data, args) + size_of::<u64>() + low_half),
-            jump(BPF_JGE, short_backlog, 0, 1),
-            instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW),
-            instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF),
-        ]);
-        Filter(program)
+        let width = vec![
+            load(offset_of!(seccomp_data, arch)),
+            jump(BPF_JSET, AUDIT_ARCH_64BIT, 0, wide.len() as u8),
+        ];
+        Filter([width, wide, narrow].concat())
     }
 
     /// The same, but `RLIMIT_LOCKS` cannot be reset under it.
@@ -68,7 +163,7 @@ impl Filter {
     }
 
     pub fn allowing_all() -> Filter {
-        Filter(vec![instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW)])
+        Filter(vec![give(ALLOW)])
     }
 
     /// Loads a filter that sends nothing to zso, if that leaves setuid programs working.
@@ -116,8 +211,31 @@ impl Filter {
 pub struct Call {
     id: u64,
     pub thread: Pid,
-    pub number: c_long,
-    pub args: [u64; 6],
+    /// Never `ShortListen`.
+    pub syscall: Syscall,
+    pub args: [u64; 3],
+    /// For a `socketcall`, where the caller has the real arguments, as 32-bit words.
+    pub packed_args: Option<u64>,
+}
+
+impl Call {
+    fn of(notice: &libc::seccomp_notif) -> Call {
+        let seccomp_data { nr, arch, args, .. } = notice.data;
+        let is_compat = usize::BITS == 64 && arch & AUDIT_ARCH_64BIT == 0;
+        let is_packed = is_compat && Some(nr as u32) == SOCKETCALL;
+        let is_it = |syscall: &Syscall| match syscall.numbers() {
+            _ if is_packed => syscall.socketcall() == Some(args[0] as u32),
+            (_, compat) if is_compat => compat == Some(nr as u32),
+            (native, _) => native == Some(nr.into()),
+        };
+        Call {
+            id: notice.id,
+            thread: Pid::from_raw(notice.pid as i32),
+            syscall: (Syscall::ALL.into_iter().find(is_it)).expect("the filter sends no other"),
+            args: [args[0], args[1], args[2]],
+            packed_args: is_packed.then_some(args[1]),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -155,14 +273,7 @@ impl Calls {
             // SAFETY: it is plain integers, and the kernel wants them zero.
             let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
             match self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) {
-                Ok(()) => {
-                    return Some(Call {
-                        id: call.id,
-                        thread: Pid::from_raw(call.pid as i32),
-                        number: call.data.nr.into(),
-                        args: call.data.args,
-                    });
-                }
+                Ok(()) => return Some(Call::of(&call)),
                 Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR)) => {}
                 Err(_) => break,
             }

@@ -22,6 +22,13 @@ impl Address {
         (self.try_connect_from(source, DEADLINE)).expect("cannot connect")
     }
 
+    /// A request from a client whose packets may be dropped.
+    pub fn try_send_from(&self, source: &str, path: &str) -> Option<Connection> {
+        let mut client = (self.try_connect_from(source, Duration::from_millis(20))).ok()?;
+        client.say(&format!("GET {path} HTTP/1.0\r\n\r\n"));
+        Some(client)
+    }
+
     /// Asserts that the client's packets are dropped, or that it is reset with nothing said. On
     /// loopback a handshake ends within `connect` itself, so a short wait shows a drop.
     #[track_caller]

@@ -1,9 +1,8 @@
 //! `allowFrom`: under every handoff, a client that is not listed reaches nothing and wakes nothing.
 
-use nix::unistd::geteuid;
-use socket2::{Domain, SockFilter, Socket, Type};
+use nix::sys::signal::Signal;
 
-use crate::rig::{Address, Connection, Project, holds_for, serve};
+use crate::rig::{Address, Connection, Project, holds_for, processes, serve, wait_until};
 
 const ALLOWED: &str = "allowFrom = ['127.0.0.2', '127.1.0.0/16']";
 const INSIDE: [&str; 3] = ["127.0.0.2", "127.1.0.1", "127.1.255.254"];
@@ -32,27 +31,16 @@ fn echo(mut client: Connection) {
     client.assert_echoes("hello");
 }
 
-/// Some kernels allow a filter on a TCP socket only with a privilege. Without it, zso must refuse
-/// an app that accepts by itself. Tries as an ordinary user, and with the tests' own privileges.
+/// Many kernels allow a filter on a TCP socket only with a privilege, so zso has two ways. Tries
+/// as an ordinary user, and with the tests' own privileges.
 #[track_caller]
-fn enforced_or_refused(command: &str, keys: &str, test: impl Fn(&Project, &Address)) {
-    let drop_all = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    let tests_may_filter = socket.attach_filter(&[drop_all]).is_ok();
+fn as_each_user(command: &str, keys: &str, test: impl Fn(&Project, &Address)) {
     for project in [Project::new(), Project::keeping_privileges()] {
         let web = project.address();
         project.declare(command, &web, keys);
-        let start = project.zso("start");
-        if start.status.success() {
-            test(&project, &web);
-            continue;
-        }
-        let as_the_tests = project.uid() == geteuid().as_raw();
-        assert!(!(as_the_tests && tests_may_filter), "{start:?}");
-        let cause = ["allowFrom cannot be enforced", "proxy"];
-        start.complains(&cause);
-        project.zso("check").exits(2).complains(&cause);
-        assert!(web.refuses());
+        project.zso("check").succeeds();
+        project.start();
+        test(&project, &web);
     }
 }
 
@@ -60,7 +48,7 @@ fn enforced_or_refused(command: &str, keys: &str, test: impl Fn(&Project, &Addre
 fn it_holds_on_a_socket_that_the_app_accepts_from() {
     for (handoff, way) in [("auto", ""), ("fds", "--inherit"), ("stdin", "--stdin")] {
         let keys = format!("handoff = '{handoff}'\n{ALLOWED}");
-        enforced_or_refused(&format!("test-server {way}"), &keys, |project, web| {
+        as_each_user(&format!("test-server {way}"), &keys, |project, web| {
             assert_guarded(project, web, http);
         });
     }
@@ -85,7 +73,7 @@ fn it_holds_under_proxy() {
 #[test]
 fn zsos_own_probes_and_early_clients_get_through_where_its_address_is_not_listed() {
     let keys = format!("ready.http = '/'\n{ALLOWED}");
-    enforced_or_refused("test-server", &keys, |project, web| {
+    as_each_user("test-server", &keys, |project, web| {
         assert_guarded(project, web, http);
     });
 }
@@ -148,7 +136,7 @@ fn the_longest_list_holds_to_its_last_entry() {
             "auto" => ("test-server", http),
             _ => ("cat", echo),
         };
-        enforced_or_refused(command, &keys, |_, web| {
+        as_each_user(command, &keys, |_, web| {
             web.assert_turns_away("127.65.0.1");
             ask(web.connect_from("127.1.0.1"));
             ask(web.connect_from("127.64.0.1"));
@@ -163,4 +151,50 @@ fn a_refused_client_does_not_get_the_fallback_either() {
     OUTSIDE
         .iter()
         .for_each(|source| web.assert_turns_away(source));
+}
+
+#[test]
+fn it_holds_for_an_app_that_shuts_its_listener_down() {
+    for keys in ["", "overlap = true"] {
+        let keys = format!("{keys}\n{ALLOWED}");
+        as_each_user("test-server --shutdown", &keys, |project, web| {
+            assert_guarded(project, web, http);
+        });
+    }
+}
+
+#[test]
+fn a_reload_turns_it_on_and_off_for_an_app_that_runs() {
+    as_each_user("test-server", "", |project, web| {
+        let pid = web.get("/").pid();
+        for _ in 0..2 {
+            project.declare("test-server", web, ALLOWED);
+            project.zso("reload").succeeds();
+            web.assert_turns_away(OUTSIDE[0]);
+            http(web.connect_from(INSIDE[0]));
+            project.declare("test-server", web, "");
+            project.zso("reload").succeeds();
+            (0..10).for_each(|_| assert_eq!(web.get("/").pid(), pid));
+        }
+    });
+}
+
+#[test]
+fn it_holds_for_an_app_that_outlives_a_killed_zso() {
+    for restarts in 0..2 {
+        as_each_user("test-server", ALLOWED, |project, web| {
+            http(web.connect_from(INSIDE[0]));
+            (0..restarts).for_each(|_| _ = project.zso("restart web").succeeds());
+            let zso = project.supervisor();
+            processes::signal(zso, Signal::SIGKILL);
+            wait_until("zso to end", || !processes::is_alive(zso));
+            // Where there is no filter, they wait in a queue that nobody reads.
+            let strangers = [(); 8].map(|()| web.try_send_from(OUTSIDE[0], "/hold"));
+            (0..8).for_each(|_| http(web.connect_from(INSIDE[0])));
+            holds_for(0.2, "no stranger is heard", || {
+                project.events("hold").is_empty()
+            });
+            drop(strangers);
+        });
+    }
 }

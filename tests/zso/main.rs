@@ -4,6 +4,7 @@
 pub mod rig;
 
 mod admin;
+mod adoption;
 mod ageing;
 mod allow_from;
 mod app_messages;
@@ -11,6 +12,7 @@ mod awake;
 mod bad_input;
 mod breaker;
 mod commands;
+mod comparison;
 mod completing;
 mod connection;
 mod control;
@@ -43,6 +45,7 @@ mod needs;
 mod no_clients;
 mod notify;
 mod overlap;
+mod paths;
 mod peers;
 mod preservation;
 mod proxy;

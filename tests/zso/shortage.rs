@@ -291,7 +291,7 @@ fn a_socket_whose_folder_was_deleted_comes_back_with_it() {
         project.write("run/keep", "");
         wait_until_served(&web);
 
-        // While the app sleeps nothing tells zso, but a reload does.
+        // A reload does not wait for the next try.
         project.zso("sleep web").succeeds();
         fs::remove_dir_all(project.dir().join("run")).unwrap();
         project.write("run/keep", "");

@@ -2,12 +2,14 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use log::Level;
 use mio::Interest;
 
+use super::habits::Sign;
 use crate::config::Address;
-use crate::process::{Adopter, BindEvent, SocketName};
+use crate::process::{Adopter, BindEvent, Binder, Habits, SocketName, credentials};
 use crate::protocol::Lane;
 use crate::supervisor::context::Context;
 use crate::supervisor::reactor::Io;
@@ -16,6 +18,8 @@ use crate::sys::spawn::SeccompFd;
 
 /// How many of the other addresses that an instance binds are remembered.
 const OTHER_PORTS: usize = 16;
+/// An app that binds an address of each family binds the second within this time.
+const SECOND_BIND: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Binds {
@@ -25,6 +29,16 @@ pub struct Binds {
     has_adopted: bool,
     other_ports: Vec<String>,
     hint: Option<String>,
+    /// When a `bind` that could not be adopted fails the start.
+    misfit_due: Option<Instant>,
+}
+
+/// What the calls mean for the instance as a whole.
+#[derive(Default)]
+pub struct Outcome {
+    pub failure: Option<String>,
+    pub stray: Option<Sign>,
+    pub has_new_lanes: bool,
 }
 
 impl Binds {
@@ -55,13 +69,47 @@ impl Binds {
         self.hint.as_deref()
     }
 
-    pub fn on_ready(&mut self, lane: Lane, is_starting: bool, app: &BoundApp, cx: &mut Context) {
+    /// Whether zso could have adopted a `bind`, and there has been none.
+    pub fn is_unbound(&self) -> bool {
+        self.adopter.is_some() && !self.has_adopted
+    }
+
+    pub fn shown(&self) -> Option<Habits<bool>> {
+        self.adopter.as_ref().map(Adopter::shown)
+    }
+
+    pub fn on_ready(
+        &mut self,
+        lane: Lane,
+        is_starting: bool,
+        is_alone: bool,
+        app: &mut BoundApp,
+        cx: &mut Context,
+    ) -> Outcome {
+        let mut outcome = Outcome::default();
         let Some(adopter) = &mut self.adopter else {
-            return;
+            return outcome;
+        };
+        let binder = Binder {
+            offers: &app.offers(lane),
+            is_starting,
+            user: app.identity.as_deref().map(credentials),
         };
         let mut events = Vec::new();
-        if adopter.serve(&app.offers(lane), &mut events) {
+        if adopter.serve(&binder, &mut events) {
             cx.reactor.again(Io::Binds(app.id));
+        }
+        match adopter.misfit().filter(|_| is_starting) {
+            Some((asked, offer)) => {
+                let due = *(self.misfit_due).get_or_insert_with(|| Instant::now() + SECOND_BIND);
+                match due.checked_duration_since(Instant::now()) {
+                    Some(left) => cx.reactor.set_timer_within(Io::Binds(app.id), left),
+                    None => {
+                        outcome.failure = Some(misfit_error(asked, &binder.offers[offer].address))
+                    }
+                }
+            }
+            None => self.misfit_due = None,
         }
         for event in events {
             match event {
@@ -76,7 +124,17 @@ impl Binds {
                     cx.stats.clear_suspicion(app.id);
                     app.log(Level::Debug, format_args!("adopted {got}"), cx);
                 }
-                BindEvent::Elsewhere(name) => self.on_other_address(name, is_starting, app, cx),
+                BindEvent::Elsewhere(name) => {
+                    outcome.stray = Some(Sign::GaveUp);
+                    self.on_other_address(name, is_starting, app, cx)
+                }
+                BindEvent::AnyPort => _ = outcome.stray.get_or_insert(Sign::AnyPort),
+                // The lanes are one group, so another instance would lose its own.
+                BindEvent::NeedsOtherFamily(address) if is_alone => {
+                    switch_family(lane, address, app, cx);
+                    outcome.has_new_lanes = true;
+                }
+                BindEvent::NeedsOtherFamily(_) => {}
                 BindEvent::Decoy(asked) => {
                     let line =
                         format!("also bound {asked}, which stays closed as it is not in listen");
@@ -90,6 +148,7 @@ impl Binds {
                 }
             }
         }
+        outcome
     }
 
     fn on_other_address(
@@ -127,6 +186,41 @@ impl Binds {
     }
 }
 
+fn switch_family(lane: Lane, address: usize, app: &mut BoundApp, cx: &mut Context) {
+    let listener = &mut app.listeners[address];
+    let (shown, has_queue) = (listener.address(), listener.length(lane, &cx.diag) > 0);
+    let line = match listener.switch_family() {
+        Ok(()) if !has_queue => return,
+        Ok(()) => format!(
+            "needs a socket of the other IP version for {shown}, and has one from now on; \
+             the datagrams that were waiting are lost"
+        ),
+        Err(error) => format!("cannot get a socket of the other IP version for {shown}: {error}"),
+    };
+    app.log(Level::Warn, line, cx);
+}
+
+fn misfit_error(asked: SocketAddr, own: &Address) -> String {
+    let (mut ipv4, mut ipv6) = (own.clone(), asked);
+    if let Address::Tcp(it) | Address::Udp(it) = &mut ipv4 {
+        ipv6.set_ip(it.ip());
+        it.set_ip(loopback_or_any(it.ip().is_unspecified(), false));
+    }
+    format!(
+        "it bound {asked}, an IPv4 address, and so cannot serve {own}; \
+         set listen = \"{ipv4}\", or have the app bind {ipv6}"
+    )
+}
+
+fn loopback_or_any(is_any: bool, is_ipv6: bool) -> IpAddr {
+    match (is_any, is_ipv6) {
+        (false, false) => Ipv4Addr::LOCALHOST.into(),
+        (true, false) => Ipv4Addr::UNSPECIFIED.into(),
+        (false, true) => Ipv6Addr::LOCALHOST.into(),
+        (true, true) => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
+
 fn adoption_hint(error: &io::Error) -> String {
     let cause = match error.raw_os_error() {
         Some(libc::EBUSY) => {
@@ -145,15 +239,11 @@ fn adoption_hint(error: &io::Error) -> String {
 
 /// Most servers cope with a listener of the other family. This is for one that then fails.
 fn family_hint(asked: SocketAddr, mut got: SocketAddr) -> Option<String> {
-    let (family, ip): (_, IpAddr) =
-        match (asked.is_ipv6(), got.is_ipv6(), got.ip().is_unspecified()) {
-            (true, false, false) => ("IPv6", Ipv6Addr::LOCALHOST.into()),
-            (true, false, true) => ("IPv6", Ipv6Addr::UNSPECIFIED.into()),
-            (false, true, false) => ("IPv4", Ipv4Addr::LOCALHOST.into()),
-            (false, true, true) => ("IPv4", Ipv4Addr::UNSPECIFIED.into()),
-            (true, true, _) | (false, false, _) => return None,
-        };
-    got.set_ip(ip);
+    if asked.is_ipv6() == got.is_ipv6() {
+        return None;
+    }
+    let family = if asked.is_ipv6() { "IPv6" } else { "IPv4" };
+    got.set_ip(loopback_or_any(got.ip().is_unspecified(), asked.is_ipv6()));
     Some(format!(
         "it asked for an {family} socket and got the other kind; if that is the cause, set listen = \"{got}\""
     ))

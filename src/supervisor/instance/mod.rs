@@ -8,6 +8,7 @@ mod accept;
 mod binds;
 mod checks;
 mod dormancy;
+mod habits;
 pub mod handle;
 pub mod jobs;
 pub mod messages;
@@ -23,6 +24,7 @@ use std::time::Instant;
 use self::binds::Binds;
 use self::checks::Checks;
 use self::dormancy::Dormancy;
+use self::habits::HabitWatch;
 use self::handle::Handle;
 use self::jobs::{JobSpec, Jobs, Purpose};
 use self::output::Output;
@@ -50,6 +52,7 @@ pub struct Instance {
     /// What it last said of itself with `STATUS=`.
     status: Option<String>,
     binds: Binds,
+    pub habits: HabitWatch,
     checks: Checks,
     observer: Observer,
     dormancy: Dormancy,
@@ -181,8 +184,21 @@ impl Instance {
         .concat()
     }
 
-    pub fn on_binds(&mut self, is_starting: bool, app: &BoundApp, cx: &mut Context) {
-        self.binds.on_ready(self.handle.lane, is_starting, app, cx);
+    /// Returns whether the app's lanes have been replaced.
+    pub fn on_binds(
+        &mut self,
+        is_starting: bool,
+        is_alone: bool,
+        app: &mut BoundApp,
+        cx: &mut Context,
+    ) -> bool {
+        let outcome = (self.binds).on_ready(self.handle.lane, is_starting, is_alone, app, cx);
+        if let Some(error) = outcome.failure {
+            self.fail_start(error, cx);
+        } else if let Some(sign) = outcome.stray {
+            self.restart_if_it_dialled(sign, app, cx);
+        }
+        outcome.has_new_lanes
     }
 
     pub fn on_probe(&mut self, app: &mut BoundApp, cx: &mut Context) {

@@ -54,6 +54,7 @@ impl Instance {
             notify: None,
             status: None,
             binds: Default::default(),
+            habits: Default::default(),
             checks: Default::default(),
             observer: Default::default(),
             dormancy: Default::default(),
@@ -152,7 +153,7 @@ impl Instance {
         }
     }
 
-    fn fail_start(&mut self, cause: String, cx: &mut Context) {
+    pub(super) fn fail_start(&mut self, cause: String, cx: &mut Context) {
         self.stop.exit = Some(Exit::NeverRan(cause));
         let gone = self.handle.tag.is_none();
         self.handle
@@ -191,7 +192,8 @@ impl Instance {
                 launch.announce_sockets(&app.config);
                 fds.extend(offers.iter().map(|offer| Some(offer.socket)));
                 if settings.handoff == Handoff::Auto {
-                    launch.filter(Adopter::filter(&offers));
+                    let watched = self.habits.begin(fingerprint, self.handle.lane, app, cx);
+                    launch.filter(Adopter::filter(&offers, watched));
                 }
             }
             Handoff::Stdin => fds[0] = Some(offers[0].socket),
@@ -206,6 +208,11 @@ impl Instance {
                 return Ok(());
             }
         }
+        let is_direct = self.is_direct();
+        let keepers = app.listeners.iter().filter(|_| is_direct);
+        let keepers: Result<Vec<_>, _> = keepers.map(|it| it.trap_keeper()).collect();
+        let keepers = keepers.context("cannot enforce allowFrom")?;
+        fds.extend(keepers.iter().flatten().map(|it| Some(it.as_fd())));
         let input = fds[0].is_none().then(endless_input).transpose();
         let input = input.context("cannot make a pipe for its input")?;
         fds[0] = fds[0].or(input.as_ref().map(AsFd::as_fd));

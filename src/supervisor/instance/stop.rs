@@ -3,6 +3,7 @@
 
 use nix::sys::signal::Signal;
 
+use super::habits::Sign;
 use super::jobs::{JobSpec, Jobs, Purpose};
 use super::signals::StopSignals;
 use super::{Delivery, Instance, StopStage};
@@ -145,6 +146,9 @@ impl Instance {
         }
         // What it said just before its end still counts.
         self.on_notify(app, cx);
+        if death.gone {
+            self.restart_if_it_dialled(Sign::GaveUp, app, cx);
+        }
         // While the daemon that an app has left lives, its other processes may end as they like.
         let clean = death.exit.is_success() || !death.first && !death.gone;
         if (self.stop.exit.as_ref()).is_none_or(|exit| exit.is_success() && !clean) {

@@ -91,16 +91,23 @@ pub fn plan(
                 &cx.diag,
             );
             let bind = || Listener::bind(address, &config.settings, lookup.owner, dir, beside);
-            resumed.transpose().unwrap_or_else(bind).map_err(|error| {
+            resumed.transpose().unwrap_or_else(bind)
+        };
+        let keep = |(id, index): Held| {
+            let listener = apps.get(id).map(|app| &app.bound.listeners[index]);
+            listener.map_or(Ok(()), Listener::check_path)?;
+            Ok(Slot::Kept((id, index)))
+        };
+        let slot = |(index, kept): (_, Option<Held>)| {
+            let slot = kept.map_or_else(|| bind(index).map(Slot::Fresh), keep);
+            slot.map_err(|error| {
+                let address = &config.listen[index].address;
                 let cause = why_not_bound(address, &error, &cx.diag);
                 anyhow!(
                     "cannot listen on {address} for app {:?}: {cause}",
                     config.name
                 )
             })
-        };
-        let slot = |(index, kept): (_, Option<Held>)| {
-            kept.map_or_else(|| bind(index).map(Slot::Fresh), |it| Ok(Slot::Kept(it)))
         };
         let predecessor = by_name.get(&*config.name);
         plans.push(AppPlan {

@@ -43,7 +43,6 @@ pub fn resolve(config: Config) -> Result<Resolved, Rejection> {
             identity.or_insert_with(|| UserAccount::of(settings).map(|it| it.map(Arc::new)));
         let identity = identity.clone()?;
         let (uid, gid) = settings.socket_owner.resolve(identity.as_deref())?;
-        config::verify_allow_from(app)?;
         let is_unix = app.has_address(config::Address::is_unix);
         let owner = Ownership {
             uid,

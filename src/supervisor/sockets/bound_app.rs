@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use socket2::Socket;
 
 use crate::config::{AppConfig, CommandLine, Settings, UserAccount};
-use crate::listen::{self, Diag, Listener};
+use crate::listen::{self, Diag, Listener, PathWatch};
 use crate::process::{Launch, Offer, env_from_file};
 use crate::protocol::{Count, Lane};
 use crate::state::LogName;
@@ -167,12 +167,25 @@ impl BoundApp {
     /// `shutdown`, so that a running app's connections do not wake zso one by one.
     pub fn watch_lane(&mut self, lane: Lane, is_accepting: bool, cx: &mut Context) {
         self.update_store(cx);
+        self.watch_files(cx);
         if let Err(error) = self.register(lane, is_accepting, cx) {
             self.set_error_once(
                 Level::Error,
                 format!("cannot watch its sockets: {error}"),
                 cx,
             );
+        }
+    }
+
+    /// Without inotify, a reload or the next start of an instance puts a deleted path back.
+    fn watch_files(&mut self, cx: &mut Context) {
+        for listener in self.listeners.iter_mut().filter(|it| it.is_unix()) {
+            if cx.path_watch.is_none() {
+                let watch = PathWatch::open().ok();
+                cx.path_watch = watch
+                    .filter(|it| (cx.reactor.watch(it, Io::Paths, Interest::READABLE)).is_ok());
+            }
+            (cx.path_watch.iter()).for_each(|watch| listener.watch_files(watch));
         }
     }
 
@@ -183,7 +196,7 @@ impl BoundApp {
             false => Interest::READABLE,
         };
         for listener in &self.listeners {
-            if let Some(trap) = listener.trap() {
+            for trap in listener.traps() {
                 (cx.reactor).rewatch(trap, Io::Trap(self.id), Interest::READABLE)?;
             }
             let Some(socket) = listener.socket(lane) else {
@@ -214,7 +227,7 @@ impl BoundApp {
 
     /// Resets the connections that `allowFrom` has kept out.
     pub fn empty_traps(&self, cx: &mut Context) {
-        if self.listeners.iter().filter(|it| it.empty_trap()).count() > 0 {
+        if self.listeners.iter().filter(|it| it.empty_traps()).count() > 0 {
             cx.reactor.again(Io::Trap(self.id));
         }
     }
