@@ -73,7 +73,6 @@ impl Facts {
             let (name, value) = line.split_once(':').unwrap_or_default();
             let wanted = [
                 "SigBlk",
-                "SigIgn",
                 "Umask",
                 "Uid",
                 "Gid",
@@ -83,6 +82,14 @@ impl Facts {
             ];
             if wanted.iter().any(|start| name.starts_with(start)) {
                 self.note("process", name, value.trim());
+            }
+            // `posix_spawn` leaves one of the C library's own signals ignored.
+            if name == "SigIgn" {
+                self.note(
+                    "process",
+                    name,
+                    u64::from_str_radix(value.trim(), 16)? & !(3 << 31),
+                );
             }
         }
         for line in fs::read_to_string("/proc/self/limits")?.lines() {

@@ -60,6 +60,8 @@ pub enum InstanceEvent {
     Unreachable,
     /// It says that it is stopping by itself.
     Stopping,
+    /// It cannot start as it is, and the next instance will.
+    Misstarted,
     /// It needs this much longer to start or to stop.
     Extend(Duration),
     /// The reply to [`Action::AskBusy`].

@@ -190,10 +190,12 @@ impl Adopter {
             let answer = match call.syscall {
                 Syscall::Bind => self.bind(&call, binder, may_postpone, &mut own, events),
                 Syscall::Connect => Ok(self.connect(&call, binder)),
-                Syscall::Listen | Syscall::ShortListen => Ok(listen(&call, binder.offers)),
+                Syscall::Listen | Syscall::ShortListen if is_listener(&call, binder.offers) => {
+                    Ok(Answer::Succeed)
+                }
                 Syscall::Unlink => Ok(self.unlink(&call, libc::AT_FDCWD, first, binder)),
                 Syscall::UnlinkAt => Ok(self.unlink(&call, first as RawFd, second, binder)),
-                Syscall::Execve => Ok(Answer::Proceed),
+                Syscall::Listen | Syscall::ShortListen | Syscall::Execve => Ok(Answer::Proceed),
             };
             if self.postponed.is_some() {
                 break;
@@ -275,6 +277,10 @@ impl Adopter {
             events.extend(is_served.then_some(BindEvent::Elsewhere(asked)));
             return Ok(Answer::Proceed);
         };
+        // The kernel refuses to bind a socket twice.
+        if !self.adoptions.is_empty() && is_listener(call, offers) {
+            return Ok(Answer::Proceed);
+        }
         let grant = |offer| Grant {
             offer,
             asked: asked.clone(),
@@ -396,12 +402,10 @@ impl AsFd for Adopter {
     }
 }
 
-fn listen(call: &Call, offers: &[Offer<'_>]) -> Answer {
-    let socket = inspect::socket_inode(call.thread, call.args[0] as RawFd);
-    match socket.is_some_and(|socket| offers.iter().any(|offer| inode(offer.socket) == socket)) {
-        true => Answer::Succeed,
-        false => Answer::Proceed,
-    }
+/// Whether the call is about one of the offers.
+fn is_listener(call: &Call, offers: &[Offer<'_>]) -> bool {
+    inspect::socket_inode(call.thread, call.args[0] as RawFd)
+        .is_some_and(|socket| offers.iter().any(|offer| inode(offer.socket) == socket))
 }
 
 /// An IPv4 UDP socket cannot send to the mapped addresses that a dual-stack app replies to, and an

@@ -113,6 +113,15 @@ fn a_command_wakes_an_app_that_dials_its_address() {
 }
 
 #[test]
+fn a_replacement_that_has_begun_to_dial_its_address_takes_over() {
+    let (project, web) = serve("test-server", "overlap = true");
+    let old = web.get("/").pid();
+    project.declare("test-server --if-taken exit", &web, "overlap = true");
+    project.zso("reload").succeeds();
+    wait_until("the replacement", || web.get("/").pid() != old);
+}
+
+#[test]
 fn the_port_that_such_an_app_moves_to_is_not_taken_for_its_own() {
     let (project, web) = declare("", "");
     let other = project.address();

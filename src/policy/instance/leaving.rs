@@ -312,6 +312,20 @@ impl InstancePolicy {
         }
     }
 
+    /// That is no failure, and its clients wait for the next instance.
+    pub(super) fn cancel_start(&mut self, cx: &mut PolicyContext<'_>) {
+        if matches!(self.phase, Phase::Starting) && self.failure.is_none() {
+            self.request_stop(StopRequest::requested(StopMode::Firm), cx);
+            cx.steer_away_from(self.lane);
+            self.phase = Phase::Stopping {
+                since: cx.now,
+                remind_after: None,
+                killed: false,
+            };
+            cx.act(Action::Signal(self.lane));
+        }
+    }
+
     pub(super) fn kill_at_once(&mut self, cx: &mut PolicyContext<'_>) {
         cx.steer_away_from(self.lane);
         self.phase = Phase::Stopping {

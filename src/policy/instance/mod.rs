@@ -242,6 +242,7 @@ impl InstancePolicy {
             InstanceEvent::Shut => self.shut = true,
             InstanceEvent::Unreachable => self.suspect(Some(Failure::Unreachable), cx.now),
             InstanceEvent::Stopping => self.stop_by_itself(cx),
+            InstanceEvent::Misstarted => self.cancel_start(cx),
             InstanceEvent::Announced => self.announced(cx),
         }
         self.restore_for().is_some()

@@ -11,9 +11,9 @@ use log::Level;
 
 use super::{Instance, StopStage};
 use crate::listen::FarEnd;
-use crate::policy::Event;
+use crate::policy::InstanceEvent;
 use crate::process::{Exit, Habits};
-use crate::protocol::{Command, Lane};
+use crate::protocol::Lane;
 use crate::supervisor::context::Context;
 use crate::supervisor::sockets::bound_app::BoundApp;
 
@@ -96,7 +96,7 @@ impl Instance {
             let line = "seems to have dialled its own address and found it taken; \
                         starting it again, and that call will be refused";
             app.log(Level::Info, line, cx);
-            (cx.events).post(app.id, Event::Command(Command::Restart { now: true }));
+            self.handle.report(InstanceEvent::Misstarted, cx);
         }
     }
 
