@@ -153,6 +153,7 @@ pub fn serve(options: &Options) -> Result<()> {
         );
     }
     let socket = new()?;
+    socket.set_reuse_address(!options.udp)?;
     if options.tune {
         tune(&socket, options.udp)?;
     }

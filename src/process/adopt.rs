@@ -119,11 +119,11 @@ impl Own {
         (self.copy.as_ref()).is_some_and(|(socket, _)| option(socket).is_ok_and(|is_on| !is_on))
     }
 
-    fn pass_options(&self, listener: BorrowedFd<'_>, user: Option<&Credentials>) {
+    fn pass_options(&self, listener: BorrowedFd<'_>, is_first: bool, user: Option<&Credentials>) {
         let Some((socket, kind)) = &self.copy else {
             return;
         };
-        let options = Options::chosen_on(socket.as_fd(), *kind);
+        let options = Options::chosen_on(socket.as_fd(), *kind, is_first);
         // In a namespace of its own, any user may set what only root may set on this one.
         match user.filter(|_| options.are_privileged()) {
             Some(user) => _ = user.during(|| options.apply(listener)),
@@ -190,12 +190,10 @@ impl Adopter {
             let answer = match call.syscall {
                 Syscall::Bind => self.bind(&call, binder, may_postpone, &mut own, events),
                 Syscall::Connect => Ok(self.connect(&call, binder)),
-                Syscall::Listen | Syscall::ShortListen if is_listener(&call, binder.offers) => {
-                    Ok(Answer::Succeed)
-                }
+                Syscall::Listen | Syscall::ShortListen => Ok(listen(&call, binder.offers)),
                 Syscall::Unlink => Ok(self.unlink(&call, libc::AT_FDCWD, first, binder)),
                 Syscall::UnlinkAt => Ok(self.unlink(&call, first as RawFd, second, binder)),
-                Syscall::Listen | Syscall::ShortListen | Syscall::Execve => Ok(Answer::Proceed),
+                Syscall::Execve => Ok(Answer::Proceed),
             };
             if self.postponed.is_some() {
                 break;
@@ -278,7 +276,7 @@ impl Adopter {
             return Ok(Answer::Proceed);
         };
         // The kernel refuses to bind a socket twice.
-        if !self.adoptions.is_empty() && is_listener(call, offers) {
+        if !self.adoptions.is_empty() && subject(call, offers).is_some() {
             return Ok(Answer::Proceed);
         }
         let grant = |offer| Grant {
@@ -383,7 +381,7 @@ impl Adopter {
                 descriptors.replace(fd, decoy.as_fd(), Some(offer.socket))?;
             }
         }
-        own.pass_options(offer.socket, binder.user.as_ref());
+        own.pass_options(offer.socket, earlier.is_none(), binder.user.as_ref());
         let unwatched = descriptors.replace(own.fd, offer.socket, None)?;
         events.push(BindEvent::Adopted {
             asked: grant.asked.clone(),
@@ -402,10 +400,17 @@ impl AsFd for Adopter {
     }
 }
 
-/// Whether the call is about one of the offers.
-fn is_listener(call: &Call, offers: &[Offer<'_>]) -> bool {
-    inspect::socket_inode(call.thread, call.args[0] as RawFd)
-        .is_some_and(|socket| offers.iter().any(|offer| inode(offer.socket) == socket))
+/// The offer that the call is about, if any.
+fn subject<'a>(call: &Call, offers: &'a [Offer<'a>]) -> Option<&'a Offer<'a>> {
+    let socket = inspect::socket_inode(call.thread, call.args[0] as RawFd)?;
+    offers.iter().find(|offer| inode(offer.socket) == socket)
+}
+
+fn listen(call: &Call, offers: &[Offer<'_>]) -> Answer {
+    match subject(call, offers) {
+        Some(offer) if !offer.address.is_udp() => Answer::Succeed,
+        Some(_) | None => Answer::Proceed,
+    }
 }
 
 /// An IPv4 UDP socket cannot send to the mapped addresses that a dual-stack app replies to, and an

@@ -112,8 +112,9 @@ impl Options {
         Options(values.collect())
     }
 
-    /// Those that an app has changed on a socket of its own, and those that zso presets.
-    pub fn chosen_on(socket: BorrowedFd<'_>, kind: Kind) -> Options {
+    /// Those that an app has changed on a socket of its own and, `with_presets`, those that zso
+    /// has.
+    pub fn chosen_on(socket: BorrowedFd<'_>, kind: Kind, with_presets: bool) -> Options {
         let mut known = DEFAULTS.lock().expect("nothing here panics");
         if known.iter().all(|it| it.0 != kind)
             && let Ok(new) = Socket::new(kind.0, kind.1, kind.2)
@@ -124,7 +125,7 @@ impl Options {
         let defaults = defaults.flat_map(|(_, defaults)| &defaults.0);
         let chosen = defaults.filter_map(|&(name, default)| {
             let value = get(socket, name)?;
-            (value != default || PRESET.contains(&name)).then_some((name, value))
+            (value != default || with_presets && PRESET.contains(&name)).then_some((name, value))
         });
         Options(chosen.collect())
     }

@@ -25,7 +25,8 @@ impl Address {
     /// A request from a client whose packets may be dropped.
     pub fn try_send_from(&self, source: &str, path: &str) -> Option<Connection> {
         let mut client = (self.try_connect_from(source, Duration::from_millis(20))).ok()?;
-        client.say(&format!("GET {path} HTTP/1.0\r\n\r\n"));
+        let request = format!("GET {path} HTTP/1.0\r\n\r\n");
+        client.socket.write_all(request.as_bytes()).ok()?;
         Some(client)
     }
 

@@ -9,6 +9,7 @@
 pub mod rig;
 
 mod balancing;
+mod binds;
 mod clock;
 mod container;
 mod cookbook;

@@ -282,6 +282,22 @@ fn restart_loses_no_client_of_an_app_that_overlaps_or_unlinks_its_path() {
 }
 
 #[test]
+fn allow_from_holds_while_zso_restarts() {
+    let (project, web) = declare("test-server", "allowFrom = '127.0.0.1'");
+    let systemd = start(&project);
+    let address = web.clone();
+    let strangers = Load::steady(1).of(move || {
+        let client = address.try_send_from("127.0.0.2", "/");
+        match client.and_then(|client| client.try_reply().ok()) {
+            Some(reply) => Err(io::Error::other(format!("a stranger got {reply:?}"))),
+            None => Ok(String::new()),
+        }
+    });
+    restart_under_load(&project, &systemd, &web);
+    strangers.stop();
+}
+
+#[test]
 fn restart_keeps_a_socket_that_a_reload_has_moved() {
     for (project, web) in Project::of_each_transport() {
         declare_server(&project, &web, "");

@@ -6,13 +6,29 @@ use crate::rig::{Project, assert_mentions, declare, serve, wait_until};
 fn an_app_that_binds_its_address_gets_no_client_on_descriptor_3() {
     for keys in ["", "ready.notify = true"] {
         for (project, web) in Project::of_each_transport() {
-            let command = format!("test-server --inherit --bind-too --bind {web} --notify READY=1");
+            let own = web.to_string().replace("127.0.0.1", "0.0.0.0");
+            let command = format!("test-server --inherit --bind-too --bind {own} --notify READY=1");
             project.declare(&command, &web, keys);
             project.start();
             for _ in 0..20 {
-                assert_eq!(web.get("/").facts().source, format!("bind {web}"));
+                let facts = web.get("/").facts();
+                assert_eq!(facts.source, format!("bind {own}"));
+                assert_eq!(facts.env["LISTEN_FDS"], "1");
             }
         }
+    }
+}
+
+#[test]
+fn a_command_that_has_its_address_as_an_argument_hears_of_no_socket_under_auto() {
+    for (keys, argument, source) in [
+        ("", "--bind 127.0.0.1:$PORT", "bind"),
+        ("", "--bind=\"127.0.0.1:${PORT}\"", "bind"),
+        ("", "http://127.0.0.1:$PORT", "descriptor"),
+        ("handoff = 'fds'", "--bind 127.0.0.1:$PORT", "descriptor"),
+    ] {
+        let (_project, web) = serve(&format!("test-server --inherit {argument}"), keys);
+        assert_mentions(&web.get("/").facts().source, &[source]);
     }
 }
 
@@ -113,10 +129,10 @@ fn a_command_wakes_an_app_that_dials_its_address() {
 }
 
 #[test]
-fn a_replacement_that_has_begun_to_dial_its_address_takes_over() {
-    let (project, web) = serve("test-server", "overlap = true");
+fn such_an_app_is_replaced_with_overlap_by_another_command() {
+    let (project, web) = serve("test-server --if-taken exit", "overlap = true");
     let old = web.get("/").pid();
-    project.declare("test-server --if-taken exit", &web, "overlap = true");
+    project.declare("test-server --if-taken exit new", &web, "overlap = true");
     project.zso("reload").succeeds();
     wait_until("the replacement", || web.get("/").pid() != old);
 }

@@ -329,3 +329,15 @@ fn a_hibernated_app_gets_its_memory_back_to_stop_in_good_order() {
         project.assert_only_the_supervisor_runs();
     }
 }
+
+#[test]
+fn allow_from_holds_through_an_upgrade() {
+    let (project, web) = declare("test-server", "allowFrom = '127.0.0.1'");
+    start(&project, "");
+    for _ in 0..2 {
+        web.get("/");
+        project.zso("upgrade").succeeds();
+        (0..8).for_each(|_| web.assert_turns_away("127.0.0.2"));
+    }
+    web.get("/");
+}

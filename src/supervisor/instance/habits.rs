@@ -46,7 +46,9 @@ impl HabitWatch {
         let (known, of) = &mut cx.stats.get_mut(app.id).habits;
         let fingerprint = fingerprint.unwrap_or(0) as u32;
         if std::mem::replace(of, fingerprint) != fingerprint {
-            *known = Habits::default();
+            known.deletes_path = None;
+            // Under `overlap` the call would reach the old instance, and go unnoticed.
+            known.dials_first.take_if(|dials| !*dials);
         }
         if app
             .listeners

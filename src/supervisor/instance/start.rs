@@ -189,7 +189,9 @@ impl Instance {
         let mut fds = vec![None, Some(output.as_fd()), Some(output.as_fd())];
         match settings.handoff {
             Handoff::Auto | Handoff::Fds => {
-                launch.announce_sockets(&app.config);
+                if settings.handoff == Handoff::Fds || !app.is_told_to_bind() {
+                    launch.announce_sockets(&app.config);
+                }
                 fds.extend(offers.iter().map(|offer| Some(offer.socket)));
                 if settings.handoff == Handoff::Auto {
                     let watched = self.habits.begin(fingerprint, self.handle.lane, app, cx);

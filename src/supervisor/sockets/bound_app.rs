@@ -10,7 +10,7 @@ use mio::Interest;
 use smallvec::SmallVec;
 use socket2::Socket;
 
-use crate::config::{AppConfig, CommandLine, Settings, UserAccount};
+use crate::config::{Address, AppConfig, CommandLine, Settings, UserAccount};
 use crate::listen::{self, Diag, Listener, PathWatch};
 use crate::process::{Launch, Offer, env_from_file};
 use crate::protocol::{Count, Lane};
@@ -105,6 +105,26 @@ impl BoundApp {
     /// The first port in `listen`, which `appPort` stands for.
     pub fn first_port(&self) -> Option<u16> {
         (self.listeners.iter()).find_map(|listener| listener.address().port())
+    }
+
+    /// Whether an argument of its command is one of its addresses. A server that then found that
+    /// address among `LISTEN_FDS` might not bind it, and forget what else it was told about it.
+    pub fn is_told_to_bind(&self) -> bool {
+        let mut command = self.config.command.argv().join(" ");
+        if let (Some(port), None) = (self.first_port(), self.settings().app_port) {
+            let port = port.to_string();
+            command = command.replace("${PORT}", &port).replace("$PORT", &port);
+        }
+        let is_argument = |text: String| {
+            (command.split([' ', '\t', '\n', '=', '"', '\'', ';'])).any(|word| word == text)
+        };
+        self.listeners.iter().any(|it| match it.address() {
+            Address::Tcp(own) | Address::Udp(own) => {
+                is_argument(own.to_string())
+                    || own.ip().is_unspecified() && is_argument(format!(":{}", own.port()))
+            }
+            Address::Unix(path) => is_argument(path.display().to_string()),
+        })
     }
 
     pub fn addresses(&self) -> Vec<String> {
