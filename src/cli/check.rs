@@ -5,21 +5,25 @@ use std::path::Path;
 
 use super::{Error, Result, output, target};
 use crate::config::{self, Config, UserAccount};
-use crate::process::check_hibernation;
+use crate::process::{check_hibernation, support};
 use crate::state::{StateFolder, text};
 
 pub fn execute(file: Option<&Path>) -> Result {
     let folder = target::file(file)?.ok_or_else(target::no_file)?;
     let config = target::load(&folder)?.ok_or_else(target::no_file)?;
     warn_of_unrouted_hosts(&config);
-    verify(&config, &folder)?;
+    let problems = [problems(&config, &folder), support::problems(&config)];
+    fail_for(&problems.concat(), &folder)?;
     let path = text::plain(&folder.source().to_string());
     let apps = text::count(config.apps.len() as u64, "app");
     output::result(&format!("{path} is valid: {apps}\n"))
 }
 
 pub fn verify(config: &Config, folder: &StateFolder) -> Result {
-    let problems = problems(config, folder);
+    fail_for(&problems(config, folder), folder)
+}
+
+fn fail_for(problems: &[String], folder: &StateFolder) -> Result {
     if problems.is_empty() {
         return Ok(());
     }

@@ -74,6 +74,8 @@ pub struct LaunchedSupervisor {
     cleanup: Cleanup,
     /// What was done about the leftovers of a killed supervisor.
     pub cleared: Option<String>,
+    /// The settings that cannot work on this machine.
+    problems: Vec<String>,
 }
 
 /// What must be released after the supervisor has been dropped.
@@ -115,6 +117,7 @@ pub fn launch_with(
     startup: Startup,
 ) -> anyhow::Result<LaunchedSupervisor> {
     let unusable = || target::unusable(folder);
+    folder.record_source().with_context(unusable)?;
     let cleared = leftovers::end(&lock);
     let tag = (1 + RandomState::new().hash_one(()) % (TAGS - 1)) as u32;
     lock.record_tag(tag).with_context(unusable)?;
@@ -130,6 +133,7 @@ pub fn launch_with(
     }
     // No `zso start` is there to print the error of a supervisor that an upgrade has started.
     let is_unattended = startup.predecessor.is_some() && mode == RunMode::Background;
+    let problems = process::support::problems(&config);
     let lock = Rc::new(lock);
     let supervisor = Supervisor::new(
         config,
@@ -151,6 +155,7 @@ pub fn launch_with(
             supervisor,
             cleanup,
             cleared,
+            problems,
         }),
         Err(error) => {
             if is_unattended {
@@ -165,7 +170,7 @@ pub fn launch_with(
 impl LaunchedSupervisor {
     /// Returns when the supervisor has stopped. An error has gone to the log.
     pub fn serve(self) -> Result {
-        if let Some(message) = self.cleared {
+        for message in self.cleared.into_iter().chain(self.problems) {
             log::warn!("{message}");
         }
         let source = self.cleanup.folder.source();

@@ -17,6 +17,7 @@ use super::client::{self, RunningSupervisor};
 use super::launch::{LaunchTarget, launch};
 use super::{Result, app_command, check, output, status, target};
 use crate::config::{Config, Flags};
+use crate::process::support;
 use crate::protocol::Command;
 use crate::state::{RunMode, StateFolder, text};
 use crate::sys::daemon::{self, Side};
@@ -123,6 +124,7 @@ fn started(folder: &StateFolder, config: &Config) -> Result {
     output::result(&format!("{}\n{listening}", text::plain(&headline)))?;
     running.wait_for_routes()?;
     check::warn_of_unrouted_hosts(config);
+    support::problems(config).iter().for_each(output::warning);
     // No reason to fail: a command can be put in place before its first client comes.
     let problems = check::problems(config, folder);
     match &problems[..] {

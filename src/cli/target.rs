@@ -1,13 +1,15 @@
 //! Finds the supervisor that a command is for. In this order: that of the file in `--config`; one
 //! started with flags in this directory; that of `ZSO_CONFIG`; that of the nearest zso.toml.
 //!
-//! A supervisor is found by its state folder, so its file may be broken or gone by now.
+//! A supervisor is found by its state folder, so its file may be broken or gone by now, and a
+//! symlink on the way to it may lead elsewhere.
 
-use std::env;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use nix::unistd::geteuid;
 
 use super::{Error, Result, output};
@@ -18,14 +20,49 @@ pub const FILE_NAME: &str = "zso.toml";
 const SYSTEM_FILE: &str = "/etc/zso/zso.toml";
 pub const NO_FILE: &str = "there is no zso.toml here, in a parent directory or in /etc/zso";
 
+/// How long a supervisor gets to make its deleted state folder again.
+const REPAIR_TIMEOUT: Duration = Duration::from_secs(8);
+
 /// For the commands that deal with a supervisor that has been started.
 pub fn supervisor(named: Option<&Path>) -> Result<Option<StateFolder>> {
-    if named.is_none()
-        && let Some(folder) = flags_supervisor()?
-    {
-        return Ok(Some(folder));
+    find(|search| {
+        if named.is_none()
+            && let Some(folder) = flags_supervisor()?
+        {
+            return Ok(Some(folder));
+        }
+        search.file(named)
+    })
+}
+
+pub fn file(named: Option<&Path>) -> Result<Option<StateFolder>> {
+    find(|search| search.file(named))
+}
+
+/// Searches again before it concludes that no supervisor runs, since one may be between the
+/// deletion of its folder and the repair.
+fn find(look: impl Fn(&mut Search) -> Result<Option<StateFolder>>) -> Result<Option<StateFolder>> {
+    let mut search = Search::new();
+    let mut found = look(&mut search)?;
+    if !found.as_ref().is_some_and(is_in_use) {
+        let began = Instant::now();
+        while let Some(holder) = Lock::deleted_holder() {
+            if began.elapsed() > REPAIR_TIMEOUT {
+                return Err(Error::Failed(anyhow!(
+                    "zso ({holder}) runs, but its state folder was deleted and is not back\n  \
+                     if it is suspended, send it CONT; otherwise TERM stops it"
+                )));
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+        search = Search::new();
+        found = look(&mut search)?;
     }
-    file(named)
+    for path in search.ignored {
+        let path = path.display();
+        output::warning(format_args!("ignoring {path}: it belongs to another user"));
+    }
+    Ok(found)
 }
 
 /// The supervisor that was given flags in this directory, if it runs or was killed.
@@ -37,30 +74,78 @@ pub fn flags_supervisor() -> Result<Option<StateFolder>> {
     Ok(Some(folder(ConfigSource::Flags(dir))?).filter(is_in_use))
 }
 
-pub fn file(named: Option<&Path>) -> Result<Option<StateFolder>> {
-    let variable = env::var_os("ZSO_CONFIG").filter(|path| !path.is_empty());
-    if let Some(path) = named.or(variable.as_deref().map(Path::new)) {
-        let inside = path.is_dir().then(|| path.join(FILE_NAME));
-        return file_folder(inside.as_deref().unwrap_or(path)).map(Some);
+struct Search {
+    /// The folders in use whose supervisor was given its file through a symlink.
+    linked: Vec<StateFolder>,
+    ignored: Vec<PathBuf>,
+}
+
+impl Search {
+    fn new() -> Search {
+        Search {
+            linked: Vec::from_iter(StateFolder::all_recorded().into_iter().filter(is_in_use)),
+            ignored: Vec::new(),
+        }
     }
-    for (depth, dir) in working_directory()?.ancestors().enumerate() {
-        let path = dir.join(FILE_NAME);
-        let folder = file_folder(&path)?;
-        if is_in_use(&folder) {
-            return Ok(Some(folder));
+
+    fn file(&mut self, named: Option<&Path>) -> Result<Option<StateFolder>> {
+        let variable = env::var_os("ZSO_CONFIG").filter(|path| !path.is_empty());
+        if let Some(path) = named.or(variable.as_deref().map(Path::new)) {
+            let inside = path.is_dir().then(|| path.join(FILE_NAME));
+            return self.folder_of(inside.as_deref().unwrap_or(path)).map(Some);
         }
-        if path.symlink_metadata().is_err() {
-            continue;
+        for (depth, dir) in working_directory()?.ancestors().enumerate() {
+            let path = as_entered(dir).join(FILE_NAME);
+            let folder = self.folder_of(&path)?;
+            if is_in_use(&folder) {
+                return Ok(Some(folder));
+            }
+            if path.symlink_metadata().is_err() {
+                continue;
+            }
+            if depth == 0 || is_trusted(&path) {
+                return Ok(Some(folder));
+            }
+            self.ignored.push(path);
         }
-        if depth == 0 || is_trusted(&path) {
-            return Ok(Some(folder));
-        }
-        let path = path.display();
-        output::warning(format_args!("ignoring {path}: it belongs to another user"));
+        let system = Path::new(SYSTEM_FILE);
+        let folder =
+            (self.folder_of(system)).or_else(|_| folder(ConfigSource::File(system.into())))?;
+        Ok((system.exists() || is_in_use(&folder)).then_some(folder))
     }
-    let system = Path::new(SYSTEM_FILE);
-    let folder = folder(ConfigSource::file(system).unwrap_or(ConfigSource::File(system.into())))?;
-    Ok((system.exists() || is_in_use(&folder)).then_some(folder))
+
+    /// That of the supervisor that was given this path, or else of one that has this file.
+    fn folder_of(&self, path: &Path) -> Result<StateFolder> {
+        let unreadable = |error| Error::Usage(format!("cannot read {}: {error}", path.display()));
+        let real = ConfigSource::file(path).map_err(unreadable)?;
+        let given = with_links(path).map_or(real.clone(), ConfigSource::File);
+        let own = folder(real.clone())?;
+        let leads_there = |folder: &&StateFolder| {
+            let file = folder.source().as_file();
+            file.is_some_and(|file| ConfigSource::file(file).is_ok_and(|it| it == real))
+        };
+        let found = (self.linked.iter().find(|it| *it.source() == given))
+            .or_else(|| (self.linked.iter().find(leads_there)).filter(|_| !is_in_use(&own)));
+        Ok(found.cloned().unwrap_or(own).with_source(given))
+    }
+}
+
+/// The path made absolute with its symlinks kept. `None` for one with `..`, which would depend on
+/// a folder that it only passes through.
+fn with_links(path: &Path) -> Option<PathBuf> {
+    let path = match path.is_absolute() {
+        true => path.to_owned(),
+        false => as_entered(&env::current_dir().ok()?).join(path),
+    };
+    let is_direct = path.components().all(|part| part != Component::ParentDir);
+    is_direct.then(|| path.components().collect())
+}
+
+/// The working directory or a parent of it, by the path that the shell took there.
+fn as_entered(dir: &Path) -> PathBuf {
+    let entered = env::var_os("PWD").map(PathBuf::from).unwrap_or_default();
+    let is_same = |it: &&Path| it.is_absolute() && it.canonicalize().is_ok_and(|it| it == dir);
+    entered.ancestors().find(is_same).unwrap_or(dir).to_owned()
 }
 
 pub fn no_file() -> Error {
@@ -109,7 +194,7 @@ pub fn app_names(config: &Config) -> Vec<&str> {
 pub fn not_running(folder: Option<&StateFolder>) -> Error {
     Error::NotRunning(match folder {
         None => format!("zso is not running, and {NO_FILE}"),
-        Some(folder) if Lock::has_tag(folder) => format!(
+        Some(folder) if Lock::was_killed(folder) => format!(
             "zso is not running for {}: it was killed\n  \
              `zso start` or `zso stop` ends what it left behind",
             folder.source()
@@ -119,12 +204,6 @@ pub fn not_running(folder: Option<&StateFolder>) -> Error {
             folder.source()
         ),
     })
-}
-
-fn file_folder(path: &Path) -> Result<StateFolder> {
-    let source = ConfigSource::file(path)
-        .map_err(|error| Error::Usage(format!("cannot read {}: {error}", path.display())))?;
-    folder(source)
 }
 
 fn is_in_use(folder: &StateFolder) -> bool {

@@ -88,3 +88,9 @@ pub fn earliest<const N: usize>(times: [Option<Instant>; N]) -> Option<Instant> 
 pub fn after(began: Instant, limit: Option<Duration>) -> Option<Instant> {
     limit.map(|limit| began + limit)
 }
+
+/// For how long zso itself was stalled, if it has met a deadline so late that it must have been.
+pub fn lateness(deadline: Instant, now: Instant) -> Option<Duration> {
+    const STALL: Duration = Duration::from_millis(250);
+    Some(now.saturating_duration_since(deadline)).filter(|&late| late > STALL)
+}

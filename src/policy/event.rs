@@ -64,6 +64,8 @@ pub enum InstanceEvent {
     Misstarted,
     /// It needs this much longer to start or to stop.
     Extend(Duration),
+    /// Whether it has lately done next to no computing. It is told only while the instance starts.
+    Resting(bool),
     /// The reply to [`Action::AskBusy`].
     Busy(bool),
     /// The `draining` hook has ended.

@@ -1,12 +1,10 @@
 //! An instance's lease on life, which heartbeats and passed checks renew. Time in which zso
 //! could not have heard one does not count against it.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use super::lateness;
 use crate::config::Health;
-
-/// A deadline that is met this late shows that zso itself was stalled.
-const STALL: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LeaseState {
@@ -57,8 +55,7 @@ impl Lease {
 
     /// Returns whether a check is due.
     pub fn advance(&mut self, now: Instant, health: &Health) -> bool {
-        let late = now.saturating_duration_since(self.deadline());
-        if late > STALL {
+        if let Some(late) = lateness(self.deadline(), now) {
             self.expires_at = (self.expires_at + late).max(now + health.interval);
             self.renewed = true;
         }

@@ -29,6 +29,7 @@ mod warm_up;
 
 pub use action::{AcceptLimit, Action, BreakerTrip, Cut, Failure, LogEvent, ObserveDepth};
 pub use app::AppPolicy;
+pub use context::lateness;
 use context::{PolicyContext, Steering, after, earliest};
 pub use event::{Event, InstanceEvent, Outcome, ShutdownMode};
 pub use fleet::{BlockedBy, Fleet, FleetCommand, FleetDecision, Limit, Machine};

@@ -42,16 +42,21 @@ impl Stall {
         self.stuck_since = None;
     }
 
+    pub fn postpone(&mut self, time: Duration, now: Instant) {
+        self.stuck_since = self.stuck_since.map(|since| now.min(since + time));
+    }
+
     pub fn is_served(&self) -> bool {
         self.service == AddressState::Served
     }
 
     /// Whether the instance has never taken a client here, although it has had time to.
     pub fn is_ignored(&self, now: Instant) -> bool {
-        !self.is_served()
-            && self
-                .stuck_since
-                .is_some_and(|since| now >= since + IGNORED_TIMEOUT)
+        !self.is_served() && self.has_lasted(IGNORED_TIMEOUT, now)
+    }
+
+    pub fn has_lasted(&self, time: Duration, now: Instant) -> bool {
+        self.stuck_since.is_some_and(|since| now >= since + time)
     }
 
     /// When the queue will have stood still for too long.

@@ -84,6 +84,11 @@ impl StopRequest {
         matches!(self.mode, StopMode::Calm | StopMode::Hurried)
     }
 
+    /// Whether a user has asked for the replacement.
+    pub fn is_restart(self) -> bool {
+        self.is_replacement() && !self.is_automatic()
+    }
+
     pub fn merge(self, newer: StopRequest) -> StopRequest {
         let overrides = self.is_automatic() && (!newer.is_automatic() || newer.mode > self.mode);
         StopRequest {

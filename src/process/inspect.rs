@@ -106,6 +106,12 @@ pub fn status_number(thread: Pid, name: &str) -> Option<u32> {
     value.trim().parse().ok()
 }
 
+/// Whether it is the first process of a pid namespace.
+pub fn is_init(pid: Pid) -> bool {
+    let status = process(pid).and_then(|process| process.status().ok());
+    status.is_some_and(|status| status.nspid.is_some_and(|pids| pids.last() == Some(&1)))
+}
+
 pub fn vdso_address(pid: Pid) -> Option<u64> {
     const AT_SYSINFO_EHDR: u64 = 33;
     process(pid)?.auxv().ok()?.get(&AT_SYSINFO_EHDR).copied()
@@ -119,8 +125,13 @@ pub fn locks_limit(pid: Pid) -> Option<u64> {
     }
 }
 
-/// The proportional set size, in bytes.
+/// The proportional set size in bytes. Where zso may not see that, it is the resident memory
+/// that no file holds, which anyone may see.
 pub fn memory(pid: Pid) -> Option<u64> {
+    proportional_size(pid).or_else(|| Some(process(pid)?.status().ok()?.rssanon? * 1024))
+}
+
+fn proportional_size(pid: Pid) -> Option<u64> {
     let rollup = process(pid)?.smaps_rollup().ok()?;
     rollup
         .memory_map_rollup

@@ -9,7 +9,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use nix::unistd::geteuid;
+use nix::unistd::{AccessFlags, eaccess, geteuid};
 
 use crate::config::{self, AppConfig, CommandLine, ExecContext, UserAccount};
 use crate::sys::credentials::Credentials;
@@ -197,6 +197,27 @@ impl Launch {
         }
     }
 
+    /// Whether a shell that was started so would find `program`. It reads the disk.
+    pub fn finds(&self, program: &str) -> bool {
+        let is_runnable = |path: PathBuf| {
+            let path = self.dir.join(path);
+            path.is_file() && eaccess(&path, AccessFlags::X_OK).is_ok()
+        };
+        let search = || self.paths_of(program).into_iter().any(is_runnable);
+        match &self.credentials {
+            Some(credentials) => credentials.during(search).unwrap_or(true),
+            None => search(),
+        }
+    }
+
+    fn paths_of(&self, program: &str) -> Vec<PathBuf> {
+        let path = self.env.get(OsStr::new("PATH")).cloned();
+        config::program_paths(
+            program,
+            path.or_else(|| std::env::var_os("PATH")).as_deref(),
+        )
+    }
+
     pub(super) fn program(&self) -> &str {
         &self.program
     }
@@ -210,12 +231,7 @@ impl Launch {
         locks_limit: [u64; 2],
         files_limit: [u64; 2],
     ) -> io::Result<SpawnSpec> {
-        let path = self
-            .env
-            .get(OsStr::new("PATH"))
-            .cloned()
-            .or_else(|| std::env::var_os("PATH"));
-        let programs = config::program_paths(&self.program, path.as_deref());
+        let programs = self.paths_of(&self.program);
         let is_inherited = |entry: &&CString| {
             let name = entry
                 .to_bytes()

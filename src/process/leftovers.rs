@@ -1,7 +1,6 @@
 //! Ends the processes of a supervisor that was killed. They are found by the tag that they
 //! bear, so no stranger is signalled, whoever has the old pids now.
 
-use std::collections::HashSet;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -10,29 +9,31 @@ use nix::unistd::{Pid, getpid};
 use procfs::process::all_processes;
 
 use super::inspect;
+use super::killer::Killer;
 use super::tracker::Tag;
+use super::tree::Tree;
 
 /// Time for an orderly exit. Somebody is waiting for the ports, so it is short.
 const GRACE: Duration = Duration::from_secs(3);
 /// A process can outlast KILL while it waits for a dead disk.
-const LIMIT: Duration = Duration::from_secs(10);
+const LIMIT: Duration = Duration::from_secs(15);
 
 /// Returns how many there were.
 pub fn clear_leftovers(prefix: u32) -> usize {
     let began = Instant::now();
-    let mut signalled = HashSet::new();
+    let first = Tree(bearers(prefix));
+    // Those that start from now on may be cleaning up after the others, and get no TERM.
+    first.signal(Signal::SIGTERM);
+    // zso may have been killed while it had them suspended.
+    first.resume();
+    let mut killer = Killer::default();
     loop {
-        let left = bearers(prefix);
+        let left = Tree(bearers(prefix));
         if left.is_empty() || began.elapsed() > LIMIT {
-            return signalled.len();
+            return first.0.len();
         }
-        for pid in left {
-            if signalled.insert(pid) {
-                // zso may have been killed while it had them suspended.
-                let _ = kill(pid, Signal::SIGTERM).and(kill(pid, Signal::SIGCONT));
-            } else if began.elapsed() > GRACE {
-                let _ = kill(pid, Signal::SIGKILL);
-            }
+        if began.elapsed() > GRACE {
+            killer.kill(&left);
         }
         sleep(Duration::from_millis(10));
     }

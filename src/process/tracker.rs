@@ -138,6 +138,7 @@ pub struct ProcessTracker {
 impl ProcessTracker {
     /// Also raises zso's own limit on descriptors.
     pub fn new(prefix: u32) -> anyhow::Result<ProcessTracker> {
+        super::support::check_kernel().map_err(anyhow::Error::msg)?;
         ensure!(
             inspect::lists_children(),
             "cannot follow an app's processes: /proc is not mounted, or the kernel lacks CONFIG_PROC_CHILDREN"

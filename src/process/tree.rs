@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
-use procfs::process::{FDTarget, StatFlags};
+use procfs::process::{FDTarget, Stat, StatFlags};
 use socket2::Socket;
 
 use super::inspect::{self, Protocol};
@@ -109,6 +109,13 @@ impl Tree {
     /// The proportional set size of all together, in bytes.
     pub fn memory(&self) -> u64 {
         self.0.iter().copied().filter_map(inspect::memory).sum()
+    }
+
+    pub fn processor_time(&self) -> Duration {
+        let stats = self.0.iter().copied().filter_map(inspect::stat);
+        let own_and_reaped = |it: Stat| it.utime + it.stime + (it.cutime + it.cstime) as u64;
+        let ticks: u64 = stats.map(own_and_reaped).sum();
+        Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
     }
 
     /// `None` if zso may not look into every process.

@@ -193,11 +193,11 @@ impl AdminConnection {
 
     pub fn judge(&mut self, verdict: Availability) {
         if self.dialect == Dialect::Agent {
-            // HAProxy keeps whatever an answer leaves out: only "up" undoes "down", and only
-            // "ready" undoes "drain".
+            // "drain" and "ready" would set the same state as the operator's `set server`, and
+            // undo it. A weight of 0 drains too.
             let line = match verdict {
-                Availability::Up(weight) => format!("up ready {weight}%\n"),
-                Availability::Draining => "drain\n".to_owned(),
+                Availability::Up(weight) => format!("up {weight}%\n"),
+                Availability::Draining => "0%\n".to_owned(),
                 Availability::Down => "down\n".to_owned(),
                 Availability::NoSuchApp => "down #no such app\n".to_owned(),
             };

@@ -1,12 +1,12 @@
 //! The state folder of one supervisor. Every command derives the same path from the same
 //! source, and nothing in a folder is used unless this user owns the folder.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::hash::Hasher;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{self, Path, PathBuf};
@@ -20,20 +20,22 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::sys::socket::short_path;
 
 const CONTROL: &str = "control.sock";
+/// Holds the path of the source, where the folder is not named after that path.
+const SOURCE: &str = "source";
 const PRIVATE: u32 = 0o700;
 
 /// Where a supervisor's apps come from. One supervisor serves one source.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ConfigSource {
-    /// A file: its canonical folder, and its name as given.
+    /// A file, by an absolute path.
     File(PathBuf),
     /// The command line, in this working directory.
     Flags(PathBuf),
 }
 
 impl ConfigSource {
-    /// The file need not exist. Its own name is not resolved, so a symlink that is pointed
-    /// at a new version is still the same source.
+    /// The file's canonical folder and its name as given, so a symlink that is pointed at a new
+    /// version is still the same source. The file need not exist.
     pub fn file(given: &Path) -> io::Result<ConfigSource> {
         let path = path::absolute(given)?;
         let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
@@ -123,6 +125,49 @@ impl StateFolder {
         }
     }
 
+    /// The same folder, for a source that may lead to another file later, through a symlink.
+    pub fn with_source(self, source: ConfigSource) -> StateFolder {
+        let source = Arc::new(source);
+        StateFolder { source, ..self }
+    }
+
+    /// Lets commands find the folder by its source. Only the supervisor may call this.
+    pub fn record_source(&self) -> io::Result<()> {
+        let (record, name) = (self.path.join(SOURCE), self.source.folder_name());
+        match self.source.as_file() {
+            Some(file) if !self.path.as_os_str().as_bytes().ends_with(name.as_bytes()) => {
+                fs::write(record, file.as_os_str().as_bytes())
+            }
+            _ => remove_if_there(&record),
+        }
+    }
+
+    /// Where all of this user's folders are.
+    pub fn root() -> io::Result<PathBuf> {
+        let any = StateFolder::of(ConfigSource::Flags("/".into()))?;
+        Ok(any.path.parent().unwrap_or(&any.path).to_owned())
+    }
+
+    /// This user's folders that have a recorded source.
+    pub fn all_recorded() -> Vec<StateFolder> {
+        let entries = StateFolder::root().and_then(fs::read_dir);
+        let read = |entry: fs::DirEntry| {
+            let folder = StateFolder {
+                path: entry.path().into(),
+                source: Arc::new(ConfigSource::Flags(PathBuf::new())),
+            };
+            folder.exists().ok()?;
+            let file = OsString::from_vec(fs::read(folder.path.join(SOURCE)).ok()?);
+            Some(folder.with_source(ConfigSource::File(file.into())))
+        };
+        entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(read)
+            .collect()
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -176,10 +221,7 @@ impl StateFolder {
 
     /// Only the holder of the lock may call this.
     pub fn remove_control(&self) -> io::Result<()> {
-        match fs::remove_file(self.path.join(CONTROL)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result,
-        }
+        remove_if_there(&self.path.join(CONTROL))
     }
 
     /// `None` if nothing listens. `patience` bounds the connect and each write.
@@ -206,6 +248,13 @@ impl StateFolder {
             .read(true)
             .custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW)
             .open(&self.path)
+    }
+}
+
+fn remove_if_there(file: &Path) -> io::Result<()> {
+    match fs::remove_file(file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result,
     }
 }
 

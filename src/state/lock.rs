@@ -15,8 +15,11 @@ use std::{fmt, str};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
+use nix::unistd::geteuid;
 
 use super::StateFolder;
+
+const LOCK: &str = "lock";
 
 #[derive(Debug)]
 pub struct Lock {
@@ -109,7 +112,38 @@ impl Lock {
     /// Whether a supervisor began here and has not ended cleanly: it runs, or was killed.
     /// Not for the holder itself to call.
     pub fn has_tag(folder: &StateFolder) -> bool {
-        fs::read(path(folder)).is_ok_and(|contents| parse_tag(&contents).is_some())
+        read_tag(folder).is_some()
+    }
+
+    /// Whether the last supervisor ended without clearing its tag. One that starts or stops
+    /// meanwhile changes the tag, or has the lock. Not for the holder itself to call.
+    pub fn was_killed(folder: &StateFolder) -> bool {
+        read_tag(folder).is_some_and(|tag| {
+            matches!(Lock::holder(folder), Ok(None)) && read_tag(folder) == Some(tag)
+        })
+    }
+
+    /// A supervisor of this user whose lock has been deleted, and who is about to make it again.
+    pub fn deleted_holder() -> Option<LockHolder> {
+        let root = StateFolder::root().ok()?;
+        let (existing, real) =
+            (root.ancestors()).find_map(|it| Some((it, it.canonicalize().ok()?)))?;
+        let root = real.join(root.strip_prefix(existing).ok()?);
+        let name = format!("{LOCK} (deleted)");
+        let is_deleted_lock = |fd: fs::DirEntry| {
+            let file = fs::read_link(fd.path()).unwrap_or_default();
+            file.ends_with(&name) && file.ancestors().nth(2) == Some(&root)
+        };
+        let program = fs::read("/proc/self/comm").ok()?;
+        fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
+            let pid = process.file_name().to_str()?.parse().ok()?;
+            let is_zso = process.metadata().ok()?.uid() == geteuid().as_raw()
+                && fs::read(process.path().join("comm")).ok()? == program;
+            let fds = is_zso
+                .then(|| fs::read_dir(process.path().join("fd")))?
+                .ok()?;
+            (fds.flatten().any(is_deleted_lock)).then_some(LockHolder { pid: Some(pid) })
+        })
     }
 
     /// The tag of the last supervisor, if it did not end cleanly.
@@ -133,7 +167,11 @@ impl Lock {
 }
 
 fn path(folder: &StateFolder) -> PathBuf {
-    folder.path().join("lock")
+    folder.path().join(LOCK)
+}
+
+fn read_tag(folder: &StateFolder) -> Option<u32> {
+    parse_tag(&fs::read(path(folder)).ok()?)
 }
 
 fn parse_tag(contents: &[u8]) -> Option<u32> {

@@ -56,6 +56,8 @@ pub enum Finished {
     /// The connections for a snapshot.
     Sockets(Requester, Box<SocketTable>),
     Snapshot(Requester, Box<Snapshot>),
+    /// Whether the program of an app's shell command exists.
+    ProgramSearch(AppId, bool),
     Config(Box<Result<Resolved, Rejection>>),
     /// Whether the file of routes has changed.
     Routes(Result<bool, String>),

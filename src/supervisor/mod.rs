@@ -292,6 +292,9 @@ impl Supervisor {
                 (self.snapshots).on_sockets(requester, *table, &mut engine.cx.reactor)
             }
             Finished::Snapshot(requester, snapshot) => self.on_snapshot(requester, *snapshot),
+            Finished::ProgramSearch(id, is_found) => engine.with_app(id, |it| {
+                conns::per_connection::on_program_search(is_found, &it.app.bound, it.conns, it.cx)
+            }),
             Finished::Config(read) => {
                 let outcome = match self.shutdown.shutdown_mode() {
                     Some(_) => Err(Rejection::Failed(anyhow!("zso is stopping"))),

@@ -110,6 +110,7 @@ impl StateDir {
 
     fn make(&mut self) -> io::Result<()> {
         self.folder.create()?;
+        self.folder.record_source()?;
         self.lock.renew(&self.folder)?;
         let found = File::open(self.folder.path())?;
         let identity = |dir| fstat(dir).map(|stat| (stat.st_dev, stat.st_ino));

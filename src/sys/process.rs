@@ -51,6 +51,12 @@ pub fn receive_descriptor(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     }
 }
 
+pub fn has_close_range() -> io::Result<()> {
+    // SAFETY: no descriptor has this number.
+    let closed = unsafe { syscall!(Sysno::close_range, u32::MAX, u32::MAX, 0) };
+    closed.map(drop).map_err(os_error)
+}
+
 pub(super) fn os_error(errno: syscalls::Errno) -> io::Error {
     io::Error::from_raw_os_error(errno.into_raw())
 }

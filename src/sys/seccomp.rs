@@ -166,6 +166,12 @@ impl Filter {
         Filter(vec![give(ALLOW)])
     }
 
+    /// Loads it into the calling thread, for good, to see whether that is possible.
+    pub fn try_load(&self) -> io::Result<()> {
+        let notifier = self.load().map_err(super::process::os_error)?;
+        Ok(nix::unistd::close(notifier)?)
+    }
+
     /// Loads a filter that sends nothing to zso, if that leaves setuid programs working.
     pub(super) fn load_if_privileged(&self) -> bool {
         let program = libc::sock_fprog {

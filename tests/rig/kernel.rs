@@ -8,13 +8,26 @@ use seccompiler::{
     SeccompRule,
 };
 
-use super::{Project, Running, processes};
+use super::{Outcome, Project, Running, processes};
 
 impl Project {
     /// Runs `line`, which starts zso in the background, where `call` fails with `errno`: always,
     /// or if its second argument has `flag`.
     #[track_caller]
     pub fn start_refusing(&self, line: &str, call: libc::c_long, flag: Option<u64>, errno: Errno) {
+        self.run_refusing(line, call, flag, errno).succeeds();
+        assert!(processes::read(self.supervisor(), "status").contains("Seccomp:\t2"));
+    }
+
+    /// The same for any command line.
+    #[track_caller]
+    pub fn run_refusing(
+        &self,
+        line: &str,
+        call: libc::c_long,
+        flag: Option<u64>,
+        errno: Errno,
+    ) -> Outcome {
         let rule = |flag| {
             let has_flag = SeccompCondition::new(
                 1,
@@ -37,7 +50,6 @@ impl Project {
             seccompiler::apply_filter(&program).unwrap();
             Running::spawn(&mut command)
         });
-        filtered.join().unwrap().wait().succeeds();
-        assert!(processes::read(self.supervisor(), "status").contains("Seccomp:\t2"));
+        filtered.join().unwrap().wait()
     }
 }

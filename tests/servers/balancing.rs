@@ -152,3 +152,17 @@ fn stopping_each_host_in_turn_under_load_loses_nothing() {
     println!("{} connections through HAProxy, none lost", tally.total());
     assert_eq!(tally.served.len(), 2);
 }
+
+#[test]
+fn the_state_that_an_operator_sets_stands() {
+    let cluster = Cluster::new("");
+    for (host, state) in NAMES.into_iter().zip(["maint", "drain"]) {
+        let order = format!("set server web/{host} state {state}\n");
+        assert_eq!(cluster.stats().exchange(&order).trim(), "");
+    }
+    holds_for(3.0, "both are out", || {
+        cluster.column(0, "status") == "MAINT" && cluster.column(1, "status").starts_with("DRAIN")
+    });
+    cluster.stats().exchange("set server web/two state ready\n");
+    cluster.wait_until_serving(1);
+}

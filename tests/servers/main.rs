@@ -29,6 +29,7 @@ mod metrics;
 mod nginx;
 mod overload;
 mod peers;
+mod podman;
 mod pools;
 mod recipes;
 mod relay;

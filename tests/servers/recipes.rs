@@ -124,6 +124,14 @@ recipe_tests! {
         });
     }
 
+    "A podman container" => fn podman(toml) {
+        let site = crate::podman::site_with_image();
+        wakes_twice(&site, toml, || {
+            let facts = Address::local(18085).get("/").facts();
+            assert_eq!(facts.pid, 1);
+        });
+    }
+
     "A Compose stack" => fn compose(toml) {
         let site = Site::needing(&["python3"]);
         site.output_of("mkfifo orders replies && install docker.sh ../bin/docker");

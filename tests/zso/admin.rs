@@ -16,7 +16,7 @@ fn no_question_wakes_the_app() {
         assert_eq!(host.admin.get(path).body, "up\n");
     }
     for name in ["web\n", "web\r\n", " web \n", "web", "\n"] {
-        assert_eq!(host.ask_agent(name), "up ready 100%\n", "{name:?}");
+        assert_eq!(host.ask_agent(name), "up 100%\n", "{name:?}");
     }
     assert_eq!(
         host.metric("zso_app_state{app=\"web\",state=\"asleep\"}"),
@@ -112,7 +112,7 @@ fn a_failing_app_is_down_until_its_cooldown_ends_with_no_client_coming() {
     assert_eq!(host.ask_agent("web\n"), "down\n");
     let starts = host.project.app("web").starts;
     wait_until("the cooldown's end", || {
-        host.ask_agent("web\n").starts_with("up ready")
+        host.ask_agent("web\n").starts_with("up ")
     });
     assert_eq!(host.health("/health/web"), "200 up");
     assert_eq!(host.project.app("web").starts, starts);
@@ -123,7 +123,7 @@ fn an_only_instance_takes_every_client_and_reports_its_ramp_as_its_weight() {
     let host = Host::serve("test-server", "warmUp = \"1h\"", "");
     (0..50).for_each(|_| drop(host.web.get("/")));
     host.project.wait_for_state("web", "running");
-    assert_eq!(host.ask_agent("web\n"), "up ready 1%\n");
+    assert_eq!(host.ask_agent("web\n"), "up 1%\n");
 }
 
 #[test]
@@ -134,7 +134,7 @@ fn a_name_in_another_script_is_found_as_a_browser_sends_it() {
         "",
     );
     assert_eq!(host.health("/health/caf%C3%A9"), "200 up");
-    assert_eq!(host.ask_agent("café\n"), "up ready 100%\n");
+    assert_eq!(host.ask_agent("café\n"), "up 100%\n");
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn silent_clients_are_dropped_and_crowd_nobody_out() {
     let ports = [&host.admin, &host.agent];
     let silent: Vec<_> = (0..400).map(|n| ports[n % 2].connect()).collect();
     assert_eq!(host.health("/health/web"), "200 up");
-    assert_eq!(host.ask_agent("web\n"), "up ready 100%\n");
+    assert_eq!(host.ask_agent("web\n"), "up 100%\n");
     assert!(processes::descriptor_count(zso) < before + 140);
     host.web.get("/");
     silent
@@ -215,7 +215,7 @@ fn a_stop_reports_draining_and_serves_for_the_offline_delay() {
     let host = Host::serve("test-server", "", "offlineDelay = 3");
     let began = Instant::now();
     let stop = host.project.spawn("zso stop");
-    wait_until("the notice", || host.ask_agent("web\n") == "drain\n");
+    wait_until("the notice", || host.ask_agent("web\n") == "0%\n");
     assert_eq!(host.health("/health"), "503 draining");
     assert_eq!(host.health("/health/web"), "503 draining");
     host.web.get("/");
@@ -247,7 +247,7 @@ fn stop_now_and_a_second_signal_cut_the_offline_delay_short() {
 fn stopping_one_app_has_the_offline_delay_too() {
     let host = Host::serve("test-server", "", "offlineDelay = 3");
     let stop = host.project.spawn("zso stop web");
-    wait_until("the notice", || host.ask_agent("web\n") == "drain\n");
+    wait_until("the notice", || host.ask_agent("web\n") == "0%\n");
     host.web.get("/");
     assert_eq!(host.health("/health"), "200 up");
     stop.wait().succeeds().says(&["offlineDelay", "stopped"]);
@@ -255,7 +255,7 @@ fn stopping_one_app_has_the_offline_delay_too() {
 
     host.project.zso("start web").succeeds();
     let interrupted = host.project.spawn("zso stop web");
-    wait_until("the notice", || host.ask_agent("web\n") == "drain\n");
+    wait_until("the notice", || host.ask_agent("web\n") == "0%\n");
     drop(interrupted);
     host.project.wait_for_state("web", "stopped");
 }
@@ -268,7 +268,7 @@ fn the_offline_delay_of_one_app_is_called_off_by_start_and_cut_short_by_now() {
         ("stop --now web", 0, "503 down"),
     ] {
         let stop = host.project.spawn("zso stop web");
-        wait_until("the notice", || host.ask_agent("web\n") == "drain\n");
+        wait_until("the notice", || host.ask_agent("web\n") == "0%\n");
         host.project.zso(command).succeeds();
         stop.wait().exits(code);
         assert_eq!(host.health("/health/web"), verdict);
@@ -286,7 +286,7 @@ fn a_reload_moves_swaps_and_closes_the_admin_ports() {
         host.configure("test-server", "", "");
         host.project.zso("reload").succeeds();
         assert_eq!(host.health("/health/web"), "200 up");
-        assert_eq!(host.ask_agent("web\n"), "up ready 100%\n");
+        assert_eq!(host.ask_agent("web\n"), "up 100%\n");
         assert!(old.refuses());
     }
     host.project.declare("test-server", &host.web, "");
@@ -311,7 +311,7 @@ fn an_admin_port_in_use_fails_a_reload_or_a_start_and_changes_nothing() {
     assert_eq!(host.project.apps().len(), 1);
     assert!(host.admin.refuses());
     admin.get("/health");
-    assert_eq!(agent.exchange("web\n"), "up ready 100%\n");
+    assert_eq!(agent.exchange("web\n"), "up 100%\n");
     host.project.stop();
     host.project.zso("start").exits(1).complains(&cause);
     host.project.assert_no_process();

@@ -149,6 +149,24 @@ fn failed_logins_never_open_it() {
 }
 
 #[test]
+fn a_shells_status_for_a_missing_program_opens_it_only_if_the_program_is_missing() {
+    for command in ["read word; echo no; $word", "sh run.sh $PORT"] {
+        let (project, web) = serve(command, PER_CONNECTION);
+        project.write("run.sh", "read word; echo no; $word");
+        for word in ["no-such-program", "/"].repeat(6) {
+            assert_eq!(exchange(&web, word), "no\n");
+        }
+        let app = project.wait_for_state("web", "asleep");
+        assert_eq!((&*app.breaker, app.last_error), ("closed", None));
+    }
+    let keys = format!("{PER_CONNECTION}\nbreaker = {{ failures = 1, cooldown = 60 }}");
+    let (project, web) = serve("no-such-program $PORT", &keys);
+    web.connect().rest();
+    let app = project.wait_for_app("web", |app| app.breaker == "open");
+    assert_mentions(&app.last_error.unwrap(), &["no-such-program"]);
+}
+
+#[test]
 fn clients_that_hang_up_never_open_it() {
     let apps = [
         ("yes", PER_CONNECTION),

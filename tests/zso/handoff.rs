@@ -108,7 +108,7 @@ fn many_apps_can_have_the_same_app_port() {
 }
 
 #[test]
-fn a_bind_of_another_port_goes_through_and_the_fix_is_named_at_once() {
+fn a_bind_of_another_port_goes_through_and_the_fix_is_named_once_the_app_is_idle() {
     let project = Project::new();
     let (web, other) = (project.address(), project.address());
     project.declare(&format!("test-server --bind {other}"), &web, "");

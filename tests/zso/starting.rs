@@ -210,7 +210,7 @@ fn a_proxied_app_that_is_restarted_as_it_starts_serves_its_queue() {
     let client = web.send("/");
     project.wait_for_state("web", "starting");
     let restart = project.spawn("zso restart web");
-    project.wait_for_state("web", "draining");
+    project.wait_for_app("web", |app| app.starts == 2);
     project.open_gate();
     client.reply().served();
     restart.wait().succeeds();

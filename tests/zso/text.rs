@@ -117,7 +117,7 @@ fn the_longest_names_and_zsos_own_have_their_own_log_metrics_and_health() {
         admin.get(&format!("/health/{encoded}"));
         let mut check = agent.connect();
         check.say(&format!("{name}\n"));
-        assert_eq!(check.rest(), "up ready 100%\n");
+        assert_eq!(check.rest(), "up 100%\n");
     }
 }
 

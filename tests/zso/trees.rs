@@ -166,3 +166,28 @@ fn a_child_that_has_lost_its_tag_is_heard() {
     project.start();
     web.get("/");
 }
+
+#[test]
+fn what_a_daemon_starts_to_clean_up_is_not_signalled_when_another_process_ends() {
+    let (project, web) = declare("sh run.sh", "");
+    project.write(
+        "clean.sh",
+        "touch began; until [ -e ../gate ]; do sleep 0.02; done; touch done",
+    );
+    let daemon = "trap 'sh clean.sh; exit' TERM; touch armed; while :; do sleep 0.02; done";
+    project.write("daemon.sh", daemon);
+    project.write(
+        "run.sh",
+        "(sh daemon.sh &)\nexec test-server --on-signal ignore",
+    );
+    project.start();
+    let (server, has) = (web.get("/").pid(), |name| project.dir().join(name).exists());
+    wait_until("the daemon", || has("armed"));
+    let sleep = project.spawn("zso sleep web");
+    wait_until("the clean-up", || has("began"));
+    processes::signal(server, Signal::SIGKILL);
+    project.wait_for_app("web", |app| app.pid != Some(server));
+    project.open_gate();
+    sleep.wait().succeeds();
+    assert!(has("done"));
+}

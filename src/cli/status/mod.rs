@@ -31,8 +31,11 @@ pub fn execute(file: Option<&Path>, arguments: StatusArgs) -> Result {
     let folder = target::supervisor(file)?;
     let names = &arguments.apps;
     if let Some(folder) = &folder
-        && let Some(running) = client::connect(folder, names, !names.is_empty())?
+        && let Some(mut running) = client::connect(folder, names, !names.is_empty())?
     {
+        if names.is_empty() && !arguments.json {
+            add_last_lines(&mut running.snapshot.apps, folder);
+        }
         print(&running.snapshot, &arguments)?;
         if names.is_empty() && !arguments.json {
             let (holder, source) = (running.holder, folder.source());
@@ -64,6 +67,22 @@ fn print_notices(snapshot: Snapshot) {
         snapshot.routes.and_then(|it| it.error),
     ];
     errors.into_iter().flatten().for_each(output::warning);
+}
+
+/// For the first apps that have an error. The table does without, if a reload has come between.
+fn add_last_lines(apps: &mut [AppSnapshot], folder: &StateFolder) {
+    const MOST: usize = 10;
+    let failed = apps.iter_mut().filter(|app| app.last_error.is_some());
+    let failed: Vec<_> = failed.take(MOST).collect();
+    let names: Vec<_> = failed.iter().map(|app| app.name.clone()).collect();
+    if !names.is_empty()
+        && let Ok(Some(running)) = client::connect(folder, &names, true)
+    {
+        for app in failed {
+            let same = running.snapshot.apps.iter().find(|it| it.name == app.name);
+            app.details = same.and_then(|it| it.details.clone());
+        }
+    }
 }
 
 fn print(snapshot: &Snapshot, arguments: &StatusArgs) -> Result {

@@ -109,7 +109,24 @@ fn addresses(app: &AppSnapshot) -> String {
 
 fn error_line(app: &AppSnapshot) -> Option<String> {
     let first = text::plain(app.last_error.as_ref()?.lines().next()?);
-    Some(format!("{RED}{}:{RED:#} {first}\n", app.name))
+    let said = (app.details.as_ref()).and_then(|details| own_error(&details.last_lines));
+    let said = said.map_or(String::new(), |line| format!("  | {}\n", text::plain(line)));
+    Some(format!("{RED}{}:{RED:#} {first}\n{said}", app.name))
+}
+
+/// The line that most likely says what went wrong. A stack trace or a farewell often follows it.
+fn own_error(lines: &[String]) -> Option<&str> {
+    let mut lines = lines.iter().rev().filter(|line| !line.trim().is_empty());
+    let names_an_error = |line: &&String| {
+        let line = line.to_lowercase();
+        ["error", "exception", "fatal", "panic"]
+            .iter()
+            .any(|word| line.contains(word))
+    };
+    let is_outdented = |line: &&String| !line.starts_with(char::is_whitespace);
+    let errors = || lines.clone().filter(names_an_error);
+    let best = errors().find(is_outdented).or_else(|| errors().next());
+    Some(best.or_else(|| lines.next())?.trim())
 }
 
 fn waiting_line(app: &AppSnapshot) -> Option<String> {

@@ -63,7 +63,9 @@ impl FileSet {
     pub fn main(&mut self, path: &Path) -> Result<Rc<ConfigFile>, Error> {
         let file = RegularFile::new(path).map_err(|error| error.in_file(path, &[]))?;
         self.mark_seen(&file.metadata);
-        self.read(file, path, folder(path), 0)
+        // An app's folder must not change under it when a link is pointed at another release.
+        let base = folder(path).canonicalize().unwrap_or_else(|_| folder(path));
+        self.read(file, path, base, 0)
     }
 
     /// The matches of `parent`'s patterns that have not been read yet.

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use super::Lifecycle;
 use crate::config::{Handoff, Hook, Settings};
 use crate::policy::breaker::BreakerOpening;
-use crate::policy::{AcceptLimit, Action, Failure, LogEvent, Outcome, PolicyContext, ShutdownMode};
+use crate::policy::instance::InstancePolicy;
+use crate::policy::stop_request::StopRequest;
+use crate::policy::{AcceptLimit, Action, LogEvent, Outcome, PolicyContext, ShutdownMode};
 use crate::protocol::{BreakerState, Lane, Observation, StopReason};
 
 /// A trial connection that has not failed after this long has passed.
@@ -34,6 +36,7 @@ impl Lifecycle {
             && cx.settings.health.is_some()
             && !instance.has_passed_check;
         let is_old = !is_suspect && ready && cx.now >= instance.began + cx.settings.breaker.window;
+        let (began, has_accepted) = (instance.began, instance.has_accepted());
         // Once only: an old instance's long life is no credit to its replacements.
         let did_well = (is_old && !had_failed || ready && ended.is_some() && failure.is_none())
             && !replace(&mut instance.credited, true);
@@ -51,6 +54,11 @@ impl Lifecycle {
             self.close_breaker(cx);
         }
         if failure.is_some() && !had_failed {
+            // One that has been ready for longer than that did not fail at its start.
+            if !ready || !has_accepted && !cx.has_passed(began, cx.settings.start_timeout) {
+                let state = self.awake_state.get_or_insert_default();
+                state.failing_since.get_or_insert(began);
+            }
             self.record_failure(lane, cx);
         }
         if let Some(reason) = ended {
@@ -66,33 +74,45 @@ impl Lifecycle {
         }
     }
 
+    /// However often a start fails and is tried again, its clients wait for one `startTimeout`.
+    pub(super) fn limit_retries(&mut self, observation: &Observation, cx: &mut PolicyContext<'_>) {
+        let is_serving = self.all().any(|it| it.can_accept() && !it.is_leaving());
+        let is_unserved = |lane: &Lane| {
+            let instance = self.instances[*lane].as_deref();
+            observation.waiting(*lane) > 0 && !instance.is_some_and(InstancePolicy::can_accept)
+        };
+        let lanes: Vec<Lane> = Lane::BOTH.into_iter().filter(is_unserved).collect();
+        let has_accepted = self.all().any(|it| it.has_accepted() && !it.is_leaving());
+        let Some(state) = &mut self.awake_state else {
+            return;
+        };
+        let Some(since) = state.failing_since else {
+            return;
+        };
+        if has_accepted || Lane::BOTH.map(|lane| observation.waiting(lane)) == [0, 0] {
+            state.failing_since = None;
+        } else if !is_serving && cx.has_passed(since, cx.settings.start_timeout) {
+            state.failing_since = None;
+            let address = None;
+            (cx.actions).extend(
+                lanes
+                    .into_iter()
+                    .map(|lane| Action::Refuse { lane, address }),
+            );
+        }
+    }
+
     pub(super) fn record_failure(&mut self, lane: Lane, cx: &mut PolicyContext<'_>) {
         let opening = self.breaker.fail(cx.now, &cx.settings.breaker);
         self.log_opening(opening, lane, cx);
-        let failure = self.instances[lane]
-            .as_ref()
-            .and_then(|instance| instance.failure);
-        match &mut self.instances[!lane] {
-            // The replacement has failed, so the old instance goes on.
-            Some(old)
-                if !old.is_leaving()
-                    && old.stop_request.is_some_and(|stop_request| {
-                        stop_request.is_replacement() && !stop_request.is_automatic()
-                    }) =>
-            {
-                // Unless a further restart has been asked for since.
-                if !self.wake_requested {
-                    old.cancel_stop(cx);
-                }
-            }
-            // Its clients have waited as long as they should.
-            None if failure == Some(Failure::NeverReady) => {
-                cx.actions.extend(Lane::BOTH.map(|lane| Action::Refuse {
-                    lane,
-                    address: None,
-                }));
-            }
-            Some(_) | None => {}
+        // If a replacement has failed, the old instance goes on, unless a further restart has been
+        // asked for since.
+        if let Some(old) = &mut self.instances[!lane]
+            && !old.is_leaving()
+            && old.stop_request.is_some_and(StopRequest::is_restart)
+            && !self.wake_requested
+        {
+            old.cancel_stop(cx);
         }
     }
 

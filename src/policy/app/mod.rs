@@ -50,6 +50,8 @@ struct AwakeState {
     /// The end of `zso wake --for`.
     kept_until: Option<Instant>,
     abandoned_queues: AbandonedQueues,
+    /// When the first of the starts began that have failed the clients who wait now.
+    failing_since: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
@@ -386,6 +388,7 @@ impl Lifecycle {
                 if self.is_hibernating() {
                     self.restore_if_wanted(&observation, cx);
                 } else {
+                    self.limit_retries(&observation, cx);
                     self.hand_over(&observation, cx);
                     self.provision(&observation, had_instance, cx);
                     self.seal(&observation, cx);

@@ -53,6 +53,7 @@ impl Lifecycle {
                 && let Some(awake_state) = &mut self.awake_state
             {
                 awake_state.abandoned_queues = Default::default();
+                awake_state.failing_since = None;
             }
             self.watch_breaker(observation, cx);
             return self.set_start_request(None);
@@ -152,6 +153,7 @@ impl Lifecycle {
             awake_state.start_request.is_none()
                 && awake_state.rest_until.is_none()
                 && awake_state.kept_until.is_none()
+                && awake_state.failing_since.is_none()
                 && awake_state.abandoned_queues.is_empty()
         });
     }

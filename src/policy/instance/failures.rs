@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::{ExitReport, InstancePolicy};
+use super::{ExitReport, InstancePolicy, Phase};
 use crate::config::Settings;
-use crate::policy::stall::AddressState;
+use crate::policy::stall::{AddressState, Stall};
 use crate::policy::stop_request::{StopMode, StopRequest};
-use crate::policy::{Action, Failure, LogEvent, PolicyContext, earliest};
+use crate::policy::{Action, Failure, LogEvent, PolicyContext, earliest, lateness};
 use crate::protocol::{Connection, Observation, StopReason};
 
 /// How long an instance that seems to have ended gets to exit, or to show that it serves.
@@ -38,6 +38,27 @@ impl InstancePolicy {
             ..stop_request
         });
         cx.act(Action::Log(self.lane, LogEvent::Failed(failure)));
+    }
+
+    /// An app waits for zso at its `bind` and at a full pipe, and may have been frozen with it. So
+    /// time in which zso did not run counts against none of its deadlines.
+    pub(super) fn excuse_stall(&mut self, cx: &PolicyContext<'_>) {
+        let Some(late) = lateness(self.poll_queues_at, cx.now) else {
+            return;
+        };
+        let deadline = match self.phase {
+            Phase::Stopping { since, .. } => self.kill_at(since, cx.settings),
+            _ => self
+                .start_deadline(cx.settings)
+                .filter(|_| !self.is_ready()),
+        };
+        self.extended_to = self.extended_to.max(deadline.map(|at| at + late));
+        (self.stalls.iter_mut()).for_each(|stall| stall.postpone(late, cx.now));
+    }
+
+    /// Whether it has ever taken a client from a queue.
+    pub fn has_accepted(&self) -> bool {
+        self.stalls.iter().any(Stall::is_served)
     }
 
     pub fn is_abandoned(&self) -> bool {

@@ -19,6 +19,8 @@ use crate::protocol::{Connection, Observation, Share, StopReason};
 const SUSPEND_TIMEOUT: Duration = Duration::from_secs(1);
 const FIRST_REMINDER: Duration = Duration::from_millis(500);
 const LAST_REMINDER: Duration = Duration::from_secs(5);
+/// How long an instance that has never accepted gets to do so, before a restart.
+const DEAF_AFTER: Duration = Duration::from_secs(1);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl InstancePolicy {
@@ -95,7 +97,7 @@ impl InstancePolicy {
             }
             return;
         }
-        let serves = alone && self.can_accept() && !self.is_aside;
+        let serves = alone && self.can_accept() && !self.is_aside && !self.yields_queue(cx.now);
         let drain = self.drain.get_or_insert_with(|| Drain::new(cx.now));
         if serves && drain.can_wait(stop_request, cx) && !drain.is_calm() {
             return;
@@ -132,6 +134,15 @@ impl InstancePolicy {
         }
     }
 
+    /// A restart is often the cure for an instance that accepts nothing, so its clients are left
+    /// to the next. One that still works on its start could accept them after the signal.
+    fn yields_queue(&self, now: Instant) -> bool {
+        self.stop_request.is_some_and(StopRequest::is_restart)
+            && !self.has_accepted()
+            && (self.is_resting || self.is_ready())
+            && (self.stalls.iter()).any(|stall| stall.has_lasted(DEAF_AFTER, now))
+    }
+
     fn progress(
         &mut self,
         connections: &[Connection],
@@ -142,7 +153,9 @@ impl InstancePolicy {
             return Progress::Waiting;
         }
         let occupied = cx.now < self.occupied_until;
-        let accepts = !self.is_aside && self.abandoned_at.is_none_or(|at| cx.now < at);
+        let accepts = !self.is_aside
+            && self.abandoned_at.is_none_or(|at| cx.now < at)
+            && !self.yields_queue(cx.now);
         let owes = (occupied || accepts).then_some(occupied || waiting > 0);
         let clients = self.clients_with(waiting);
         match (&mut self.drain, self.stop_request) {
@@ -279,6 +292,8 @@ impl InstancePolicy {
         {
             cx.act(Action::Log(self.lane, LogEvent::Cut(cut)));
         }
+        // Time that it had for its start is not for its stop.
+        self.extended_to = None;
         self.phase = Phase::Stopping {
             since: cx.now,
             remind_after: Some(FIRST_REMINDER),

@@ -110,6 +110,8 @@ pub struct InstancePolicy {
     exit: Option<ExitReport>,
     signed: bool,
     shut: bool,
+    /// It is not ready, and does not seem to work on that.
+    is_resting: bool,
     /// It has sent `STOPPING=1`, perhaps before an observation showed it to be ready.
     says_stopping: bool,
     /// Unless it accepts a connection by then, it has ended, well or with this failure.
@@ -232,6 +234,7 @@ impl InstancePolicy {
                 }
             }
             InstanceEvent::Memory { bytes } => self.memory = bytes,
+            InstanceEvent::Resting(is_resting) => self.is_resting = is_resting,
             InstanceEvent::Ready => self.signed = true,
             InstanceEvent::Exited { clean, gone } => {
                 self.exit = Some(ExitReport {
@@ -251,6 +254,7 @@ impl InstancePolicy {
                 InstanceEvent::Arrived { .. }
                     | InstanceEvent::Suspended { .. }
                     | InstanceEvent::Extend(_)
+                    | InstanceEvent::Resting(_)
                     | InstanceEvent::Healthy(_)
                     | InstanceEvent::Memory { .. }
             )
@@ -271,6 +275,7 @@ impl InstancePolicy {
             .connections
             .as_ref()
             .map(|connections| &*connections[lane]);
+        self.excuse_stall(cx);
         self.observe_queues(observation, alone, cx);
         self.observe_readiness(observation, cx);
         if let Some(reason) = self.observe_exit(observation, cx) {

@@ -53,6 +53,7 @@ impl InstancePolicy {
             exit: None,
             signed: false,
             shut: false,
+            is_resting: false,
             says_stopping: false,
             suspicion: None,
             occupied_until: cx.now,

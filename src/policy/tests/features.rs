@@ -10,7 +10,7 @@ use super::{
     RESTART, idle_after, keep_alive, ms, recycled_after, request, running, secs, served, server,
 };
 use crate::config::{Check, CommandLine, Health, Hook, Limits, Priority, Ready, Settings};
-use crate::policy::{Event, Failure, FleetDecision, LogEvent};
+use crate::policy::{Event, FleetDecision, LogEvent};
 use crate::protocol::{AppState, Command, Lane, StopReason};
 
 pub fn command() -> CommandLine {
@@ -157,21 +157,15 @@ fn clients_are_held_back_until_the_sign_of_readiness() {
 }
 
 #[test]
-fn an_instance_whose_start_has_failed_is_not_probed_while_it_drains() {
+fn a_start_does_not_time_out_while_zso_is_stalled() {
     let settings = Settings {
         ready: Some(Ready::Notify),
         ..Settings::default()
     };
     let mut world = running(settings, server());
-    // Both handshakes end on the lane of the next instance, which takes only the first.
     let slow = world.connect(Request {
         latency: secs(10),
         ..request(secs(20))
-    });
-    world.connect(Request {
-        address: 1,
-        latency: secs(70),
-        ..request(ms(1))
     });
     world.feed(RESTART);
     while world.starts < 2 {
@@ -179,11 +173,8 @@ fn an_instance_whose_start_has_failed_is_not_probed_while_it_drains() {
     }
     world.jump_to(world.now + secs(61));
     world.run(secs(30));
-    assert!(
-        world
-            .notices
-            .contains(&LogEvent::Failed(Failure::NeverReady))
-    );
+    let has_failed = |notice: &LogEvent| matches!(notice, LogEvent::Failed(_));
+    assert!(!world.notices.iter().any(has_failed));
     assert_eq!(served(&world, slow).0, 2);
 }
 

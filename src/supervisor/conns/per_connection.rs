@@ -14,7 +14,7 @@ use crate::config::human;
 use crate::policy::{Event, Outcome};
 use crate::process::{ChildExit, Exit, Launch, Tag};
 use crate::protocol::Count;
-use crate::supervisor::context::Context;
+use crate::supervisor::context::{Context, Finished};
 use crate::supervisor::ids::InstanceId;
 use crate::supervisor::processes::Owner;
 use crate::supervisor::sockets::bound_app::BoundApp;
@@ -139,7 +139,7 @@ impl PerConnection {
                     format_args!("{peer} {exit} after {lasted}"),
                     cx,
                 );
-                if exit.is_crash() || app.config.command.uses_shell() && exit.is_shell_failure() {
+                if exit.is_crash() {
                     fail(
                         None,
                         format!("a connection's process {exit}"),
@@ -147,6 +147,15 @@ impl PerConnection {
                         conns,
                         cx,
                     );
+                } else if let Ok(launch) = &self.template
+                    && exit.is_shell_failure()
+                    && app.config.command.uses_shell()
+                {
+                    // A client can bring that status about too, so it only gives cause to look.
+                    let (id, launch, program) =
+                        (app.id, launch.clone(), app.config.command.program());
+                    cx.worker
+                        .run(move || Finished::ProgramSearch(id, launch.finds(&program)));
                 } else {
                     cx.events.post(app.id, Event::Served(Outcome::Good(1)));
                 }
@@ -173,6 +182,21 @@ fn describe_client(launch: &mut Launch, client: &Socket, peer: SocketAddr) {
     launch.set_unless_configured("TCPREMOTEPORT", peer.port().to_string());
     launch.set_unless_configured("TCPLOCALIP", local.ip().to_string());
     launch.set_unless_configured("TCPLOCALPORT", local.port().to_string());
+}
+
+/// Concludes a connection whose shell has ended with 126 or 127.
+pub fn on_program_search(
+    is_found: bool,
+    app: &BoundApp,
+    conns: &mut Connections,
+    cx: &mut Context,
+) {
+    if is_found {
+        return cx.events.post(app.id, Event::Served(Outcome::Good(1)));
+    }
+    let program = app.config.command.program();
+    let error = format!("cannot run {program:?}: there is no such executable file");
+    fail(None, error, app, conns, cx);
 }
 
 fn fail(

@@ -9,6 +9,7 @@ use mio::Interest;
 
 use super::habits::Sign;
 use crate::config::Address;
+use crate::process::support::cannot_adopt;
 use crate::process::{Adopter, BindEvent, Binder, Habits, SocketName, credentials};
 use crate::protocol::Lane;
 use crate::supervisor::context::Context;
@@ -20,6 +21,7 @@ use crate::sys::spawn::SeccompFd;
 const OTHER_PORTS: usize = 16;
 /// An app that binds an address of each family binds the second within this time.
 const SECOND_BIND: Duration = Duration::from_secs(2);
+const ADVISE_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Binds {
@@ -28,7 +30,12 @@ pub struct Binds {
     pub has_guard: bool,
     has_adopted: bool,
     other_ports: Vec<String>,
+    /// Why a bind could not be adopted.
     hint: Option<String>,
+    /// What may be why it accepts nothing.
+    guess: Option<String>,
+    /// The guess is about another address, and has not been logged.
+    owes_advice: bool,
     /// When a `bind` that could not be adopted fails the start.
     misfit_due: Option<Instant>,
 }
@@ -49,7 +56,7 @@ impl Binds {
                 (cx.reactor).watch(&notifier, Io::Binds(app.id), Interest::READABLE)?;
                 self.adopter = Some(Adopter::new(notifier));
             }
-            Some(Err(error)) => self.hint = Some(adoption_hint(&error)),
+            Some(Err(error)) => self.hint = Some(cannot_adopt(&error)),
             None => {}
         }
         Ok(())
@@ -67,6 +74,21 @@ impl Binds {
     /// What may explain a failure to start.
     pub fn hint(&self) -> Option<&str> {
         self.hint.as_deref()
+    }
+
+    pub fn guess(&self) -> Option<&str> {
+        self.guess.as_deref()
+    }
+
+    /// Names the other address that it has bound, once its start has come to rest. Many servers
+    /// bind a port for their peers or their admin first.
+    pub fn advise(&mut self, rested: Duration, app: &BoundApp, cx: &mut Context) {
+        if rested >= ADVISE_AFTER
+            && std::mem::take(&mut self.owes_advice)
+            && let Some(advice) = self.guess.clone()
+        {
+            app.set_error(Level::Warn, advice, cx).until_ready = true;
+        }
     }
 
     /// Whether zso could have adopted a `bind`, and there has been none.
@@ -115,7 +137,9 @@ impl Binds {
             match event {
                 BindEvent::Adopted { asked, got } => {
                     self.has_adopted = true;
-                    self.hint = match (asked, &got) {
+                    self.hint = None;
+                    self.owes_advice = false;
+                    self.guess = match (asked, &got) {
                         (SocketName::Inet(asked), &(Address::Tcp(got) | Address::Udp(got))) => {
                             family_hint(asked, got)
                         }
@@ -141,7 +165,7 @@ impl Binds {
                     app.log(Level::Debug, line, cx);
                 }
                 BindEvent::Failed(error) => {
-                    let hint = adoption_hint(&error);
+                    let hint = cannot_adopt(&error);
                     if self.hint.replace(hint.clone()).as_ref() != Some(&hint) {
                         app.log(Level::Warn, hint, cx);
                     }
@@ -178,11 +202,10 @@ impl Binds {
             )),
             (SocketName::Unix(_), Some(_)) => None,
         };
-        let Some(hint) = hint else {
-            return app.log(Level::Debug, format_args!("also bound {shown}"), cx);
-        };
-        self.hint = Some(hint.clone());
-        app.set_error(Level::Warn, hint, cx).until_ready = true;
+        app.log(Level::Debug, format_args!("also bound {shown}"), cx);
+        if hint.is_some() {
+            (self.guess, self.owes_advice) = (hint, true);
+        }
     }
 }
 
@@ -219,22 +242,6 @@ fn loopback_or_any(is_any: bool, is_ipv6: bool) -> IpAddr {
         (false, true) => Ipv6Addr::LOCALHOST.into(),
         (true, true) => Ipv6Addr::UNSPECIFIED.into(),
     }
-}
-
-fn adoption_hint(error: &io::Error) -> String {
-    let cause = match error.raw_os_error() {
-        Some(libc::EBUSY) => {
-            "zso itself runs under a seccomp listener, and the kernel allows only one".to_owned()
-        }
-        Some(libc::EACCES | libc::EPERM) => {
-            "zso may not look into its process, which is not dumpable or is shielded from ptrace"
-                .to_owned()
-        }
-        _ => error.to_string(),
-    };
-    format!(
-        "zso cannot take over the app's own bind: {cause}; an app that accepts on descriptor 3 works (handoff = \"fds\"), and any other behind handoff = \"proxy\""
-    )
 }
 
 /// Most servers cope with a listener of the other family. This is for one that then fails.

@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 use super::handle::Handle;
 use super::output::Output;
 use crate::config::{CommandLine, Hook};
+use crate::policy::lateness;
 use crate::process::{CheckConnects, ChildExit, Tag, credentials};
 use crate::protocol::{Lane, StopReason};
 use crate::supervisor::context::{Context, EnvFor, Variables};
@@ -224,6 +225,10 @@ impl Jobs {
         let Some(job) = self.jobs.get_mut(&key) else {
             return;
         };
+        // It may have had to wait for zso.
+        if let Some(late) = job.deadline.and_then(|at| lateness(at, Instant::now())) {
+            job.deadline = Some(Instant::now() + late);
+        }
         if job.deadline.take_if(|at| Instant::now() >= *at).is_some() {
             return self.finish(key, Err("took too long".to_owned()), cx);
         }

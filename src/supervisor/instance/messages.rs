@@ -20,6 +20,8 @@ pub struct Evidence<'a> {
     /// With which it has answered a probe.
     pub bad_status: Option<u16>,
     pub hint: Option<&'a str>,
+    /// What may be why it still runs and accepts nothing. One that has exited knows better itself.
+    pub guess: Option<&'a str>,
 }
 
 fn limit(limit: Option<Duration>) -> String {
@@ -69,6 +71,7 @@ pub fn failed(failure: Failure, evidence: Evidence<'_>, settings: &Settings) -> 
     };
     let by_handoff = match (settings.handoff, evidence.exit) {
         _ if failure == Failure::Crashed => None,
+        _ if failure == Failure::NeverReady && evidence.guess.is_some() => evidence.guess,
         (Handoff::Fds, _) => Some(
             "with handoff = \"fds\" the app must accept on descriptor 3; \"auto\" also serves one that binds by itself",
         ),
@@ -204,14 +207,16 @@ mod tests {
             let evidence = Evidence {
                 exit: Some(&exit),
                 hint,
+                guess: Some("set appPort"),
                 ..Evidence::default()
             };
             failed(failure, evidence, &settings)
         };
         assert_eq!(
-            explain(Failure::ExitedEarly, Some("set appPort")),
-            "failed to start: exited with status 3 before it accepted a connection; set appPort"
+            explain(Failure::ExitedEarly, Some("no seccomp")),
+            "failed to start: exited with status 3 before it accepted a connection; no seccomp"
         );
+        assert!(explain(Failure::NeverReady, None).ends_with("set appPort"));
         assert!(explain(Failure::ExitedEarly, None).contains("descriptor 3"));
         assert_eq!(
             explain(Failure::Crashed, None),

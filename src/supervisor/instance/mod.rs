@@ -5,6 +5,7 @@
 //! other files are the pieces that it is made of, and know nothing of the whole but its `Handle`.
 
 mod accept;
+mod activity;
 mod binds;
 mod checks;
 mod dormancy;
@@ -21,6 +22,7 @@ mod stop;
 
 use std::time::Instant;
 
+use self::activity::Activity;
 use self::binds::Binds;
 use self::checks::Checks;
 use self::dormancy::Dormancy;
@@ -39,8 +41,8 @@ use super::sockets::bound_app::BoundApp;
 use super::sockets::observer::{Holder, Observer};
 use super::sockets::self_connections::SelfConnections;
 use crate::listen::SocketInfo;
-use crate::policy::AcceptLimit;
-use crate::process::{Exit, NotifySocket, Tag, Tree};
+use crate::policy::{AcceptLimit, InstanceEvent};
+use crate::process::{Exit, Killer, NotifySocket, Tag, Tree};
 use crate::protocol::{Connection, Lane};
 
 pub struct Instance {
@@ -51,6 +53,7 @@ pub struct Instance {
     notify: Option<NotifySocket>,
     /// What it last said of itself with `STATUS=`.
     status: Option<String>,
+    activity: Activity,
     binds: Binds,
     pub habits: HabitWatch,
     checks: Checks,
@@ -98,6 +101,7 @@ struct StopState {
     /// The processes that have been told to stand still.
     suspended: Tree,
     signals: Option<StopSignals>,
+    killer: Killer,
     self_connections: Option<SelfConnections>,
     /// How its first process ended, or its first that failed.
     exit: Option<Exit>,
@@ -149,6 +153,7 @@ impl Instance {
             has_sign: self.checks.has_sign(),
             bad_status: self.checks.bad_status(),
             hint: self.dormancy.loss.as_deref().or(self.binds.hint()),
+            guess: self.binds.guess(),
         }
     }
 
@@ -206,6 +211,11 @@ impl Instance {
     }
 
     pub fn check_readiness(&mut self, app: &mut BoundApp, jobs: &mut Jobs, cx: &mut Context) {
+        let tree = || cx.processes.tracker.tree(self.handle.tag);
+        if let Some(rested) = self.activity.measure(tree) {
+            (self.handle).report(InstanceEvent::Resting(!rested.is_zero()), cx);
+            self.binds.advise(rested, app, cx);
+        }
         if self.origin.fingerprint.is_some() {
             self.checks.check_readiness(self.handle, app, jobs, cx);
         }

@@ -32,9 +32,11 @@ impl StopSignals {
         }
     }
 
-    /// For when a parent has ended.
-    pub fn signal_the_rest(&mut self, tree: &Tree, signal: Signal) {
-        self.send(tree.without(&self.signalled), signal);
+    /// For when a parent has ended. A process that was started after the first signal is most
+    /// likely cleaning up, and is left to its parent unless it is among the `orphans`.
+    pub fn signal_the_rest(&mut self, tree: &Tree, orphans: &Tree, signal: Signal) {
+        let spared = tree.without(&self.passed_over).without(orphans);
+        self.send(tree.without(&self.signalled).without(&spared), signal);
         tree.resume();
     }
 

@@ -53,6 +53,7 @@ impl Instance {
             output: Output::new(&app.config),
             notify: None,
             status: None,
+            activity: Default::default(),
             binds: Default::default(),
             habits: Default::default(),
             checks: Default::default(),

@@ -1,8 +1,6 @@
 //! Suspends, signals and reaps an instance's processes, and finds when it has ended.
 //! `policy/instance/leaving.rs` says when.
 
-use nix::sys::signal::Signal;
-
 use super::habits::Sign;
 use super::jobs::{JobSpec, Jobs, Purpose};
 use super::signals::StopSignals;
@@ -68,13 +66,14 @@ impl Instance {
             (Some(_), StopStage::Asking) => {}
             (Some(_) | None, _) => {
                 let tree = self.tree(cx);
-                let roots = match stage {
-                    StopStage::NotAsked => cx.processes.tracker.roots(self.tags()),
+                let roots = cx.processes.tracker.roots(self.tags());
+                let first = match stage {
+                    StopStage::NotAsked => roots.clone(),
                     StopStage::Asking | StopStage::Asked => tree.clone(),
                 };
                 match &mut self.stop.signals {
-                    Some(signals) => signals.signal_the_rest(&tree, settings.stop_signal),
-                    none => *none = Some(StopSignals::begin(roots, &tree, settings.stop_signal)),
+                    Some(signals) => signals.signal_the_rest(&tree, &roots, settings.stop_signal),
+                    none => *none = Some(StopSignals::begin(first, &tree, settings.stop_signal)),
                 }
                 self.stop.stage = StopStage::Asked;
                 self.report_if_gone(true, app, conns, cx);
@@ -114,7 +113,8 @@ impl Instance {
         conns: &mut Connections,
         cx: &mut Context,
     ) {
-        self.tree(cx).signal(Signal::SIGKILL);
+        let tree = self.tree(cx);
+        self.stop.killer.kill(&tree);
         self.dormancy.discard();
         if self.stop.stage == StopStage::NotAsked {
             self.stop.stage = StopStage::Asked;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::config::{self, Config, UserAccount};
 use crate::listen::Ownership;
-use crate::process::{env_from_file, fingerprint};
+use crate::process::{env_from_file, fingerprint, support};
 use crate::supervisor::events::Rejection;
 
 pub struct Resolved {
@@ -24,6 +24,7 @@ pub struct Lookup {
 
 pub fn read(path: &Path) -> Result<Resolved, Rejection> {
     let config = config::load(path).map_err(|error| Rejection::BadFile(error.to_string()))?;
+    (support::problems(&config).iter()).for_each(|problem| log::warn!("{problem}"));
     let mut resolved = resolve(config)?;
     for (app, lookup) in resolved.config.apps.iter().zip(&mut resolved.lookups) {
         let variables = env_from_file(&app.home, lookup.identity.as_deref());

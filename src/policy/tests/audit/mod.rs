@@ -2,6 +2,7 @@
 
 mod needs;
 mod record;
+mod retries;
 mod signal;
 mod wait;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use self::needs::NeedRecord;
 use self::record::FailureRecord;
+use self::retries::Retries;
 use self::wait::Waits;
 use super::site::{Incident, Site};
 use crate::config::{Handoff, Hook};
@@ -23,6 +25,7 @@ const SLOW_HANDSHAKE: Duration = Duration::from_millis(500);
 pub struct Audit {
     records: Vec<PerLane<FailureRecord>>,
     waits: Vec<Waits>,
+    retries: Vec<Retries>,
     needs: Vec<NeedRecord>,
     /// The fleet's last answer to each app was no.
     is_denied: Vec<bool>,
@@ -36,6 +39,7 @@ impl Audit {
             records: (0..apps).map(|_| PerLane::default()).collect(),
             waits: (0..apps).map(|_| Waits::default()).collect(),
             needs: vec![NeedRecord::default(); apps],
+            retries: vec![Retries::default(); apps],
             is_denied: vec![false; apps],
             breach: None,
         }
@@ -53,6 +57,10 @@ impl Audit {
             self.is_denied[app] = command == FleetCommand::Refuse;
         }
         self.needs[app].on_event(event);
+        if let Event::Observed(observation) = event {
+            let has_clients = Lane::BOTH.iter().any(|&it| observation.waiting(it) > 0);
+            self.retries[app].on_observation(has_clients);
+        }
         let records = &mut self.records[app];
         let mut changes_lane = false;
         for lane in Lane::BOTH {
@@ -80,7 +88,13 @@ impl Audit {
             let lacks_memory = (site.processes[lane].as_ref()).is_some_and(|it| it.is_hibernating);
             self.forbid(app, lacks_memory, "an instance was used without its memory");
         }
+        if let Action::Refuse { address: None, .. } | Action::Log(_, LogEvent::Ready { .. }) =
+            action
+        {
+            self.retries[app].on_relief();
+        }
         match action {
+            Action::Log(lane, LogEvent::Ready { .. }) => self.records[app][lane].was_ready = true,
             Action::Start(lane) | Action::StartAside(lane) => {
                 let is_aside = action == Action::StartAside(lane);
                 self.records[app][lane] = self.records[app][lane].next(is_aside, now);
@@ -116,8 +130,9 @@ impl Audit {
                 lane,
                 address: None | Some(0),
             } if site.queued(lane).next().is_some() => {
-                let is_needed =
-                    self.is_denied[app] || wait::may_refuse(site, &self.records[app], now);
+                let is_needed = self.retries[app].may_refuse(site, now)
+                    || self.is_denied[app]
+                    || wait::may_refuse(site, &self.records[app], now);
                 self.forbid(app, !is_needed, "clients got the fallback without need");
             }
             Action::Signal(lane) => {
@@ -151,7 +166,11 @@ impl Audit {
                 self.records[app][lane].counted = cut.unfinished + cut.silent
             }
             Action::Log(lane, LogEvent::Failed(failure)) => {
-                self.records[app][lane].fail(now);
+                let record = &mut self.records[app][lane];
+                record.fail(now);
+                if has_clients(site) {
+                    self.retries[app].on_failure(record.began, record.was_ready);
+                }
                 self.waits[app].excuse(site);
                 // The restart that it was started for is called off.
                 self.records[app][!lane].is_announced = false;
@@ -193,6 +212,17 @@ impl Audit {
     /// Before `span` passes, in which nothing happens.
     pub fn judge_waits(&mut self, sites: &[Site], fleet: &Fleet<usize>, span: Range<Instant>) {
         for (app, site) in sites.iter().enumerate() {
+            if !has_clients(site) {
+                self.retries[app].on_relief();
+            }
+            if self.retries[app].is_overdue(site, span.start) && self.breach.is_none() {
+                let (retries, now) = (self.retries[app], span.start);
+                let breach = format!(
+                    "a second startTimeout at {now:?}: {retries:?} {:#?}",
+                    site.app
+                );
+                self.forbid(app, true, &breach);
+            }
             let is_limited = fleet.blocked_by(app).is_some();
             let stalled = self.waits[app].pass(site, &self.records[app], is_limited, &span);
             if let Some(client) = stalled.filter(|_| self.breach.is_none()) {
@@ -215,4 +245,8 @@ impl Audit {
                 .get_or_insert("a timer was set while every app slept".to_owned());
         }
     }
+}
+
+fn has_clients(site: &Site) -> bool {
+    (Lane::BOTH.into_iter()).any(|lane| site.queued(lane).next().is_some())
 }

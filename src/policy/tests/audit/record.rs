@@ -8,7 +8,8 @@ use crate::protocol::{Command, Lane};
 
 #[derive(Debug, Default)]
 pub struct FailureRecord {
-    began: Option<Instant>,
+    pub began: Option<Instant>,
+    pub was_ready: bool,
     clients: u64,
     memory: u64,
     /// When there first was a reason to stop it that `drainTimeout` applies to. An idle stop and
