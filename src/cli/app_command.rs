@@ -2,13 +2,21 @@
 //! supervisor, and prints the result for each app.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::anyhow;
 
 use super::client::{self, RunningSupervisor};
 use super::{Error, Result, output, target};
+use crate::config::duration;
 use crate::protocol::{Command, Reply, Request};
 use crate::state::text;
+
+/// Reads the value of `--for`.
+pub fn wake_time(text: &str) -> std::result::Result<Duration, &'static str> {
+    (duration(text.trim()).ok().filter(|time| !time.is_zero()))
+        .ok_or("give a duration from 1 ms to 100 years, such as 90min or \"8 hours\"")
+}
 
 pub fn execute(file: Option<&Path>, command: Command, apps: Vec<String>) -> Result {
     send(&client::connect_or_fail(file, &apps)?, command, apps)

@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use std::io::{self, BufWriter, ErrorKind, StdoutLock, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::anyhow;
 use clap::Args;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::output::{self, DIM};
-use super::{Result, client, target};
+use super::{Result, client, since, target};
 use crate::state::text::EscapeFilter;
 use crate::state::{ConfigSource, LogReader, StateFolder};
 
@@ -28,9 +28,13 @@ pub struct LogsArgs {
     #[arg(short, long)]
     follow: bool,
 
-    /// Print only the last N lines [default: all, or 10 with --follow]
+    /// Print only the last N lines [default: all, or 10 with --follow alone]
     #[arg(short = 'n', long, value_name = "N")]
     lines: Option<usize>,
+
+    /// Print only lines since a duration ago or a local time: 2h, 22:30, yesterday, "2027-01-02 03:00"
+    #[arg(long, value_name = "TIME", value_parser = since::parse, allow_hyphen_values = true)]
+    since: Option<SystemTime>,
 }
 
 pub fn execute(file: Option<&Path>, arguments: LogsArgs) -> Result {
@@ -60,7 +64,12 @@ pub fn execute(file: Option<&Path>, arguments: LogsArgs) -> Result {
             Err(anyhow!("cannot print the logs in {folder}: {error}").into())
         }
         Ok(()) if printer.printed == 0 && arguments.lines.is_none() && !arguments.follow => {
-            output::note("nothing has been logged yet");
+            output::note(
+                match arguments.since.map(humantime::format_rfc3339_seconds) {
+                    Some(since) => format!("nothing has been logged since {since}"),
+                    None => "nothing has been logged yet".to_owned(),
+                },
+            );
             Ok(())
         }
         _ => Ok(()),
@@ -79,7 +88,10 @@ fn check_app(folder: &StateFolder, app: &str) -> Result {
 }
 
 fn print(reader: &mut LogReader, printer: &mut Printer, arguments: &LogsArgs) -> io::Result<()> {
-    let default = arguments.follow.then_some(LINES_BEFORE_FOLLOWING);
+    if let Some(since) = arguments.since {
+        reader.skip_to(since)?;
+    }
+    let default = (arguments.follow && arguments.since.is_none()).then_some(LINES_BEFORE_FOLLOWING);
     if let Some(count) = arguments.lines.or(default) {
         // The last lines of all logs together are among the last lines of each.
         reader.skip_to_last(count)?;

@@ -15,6 +15,7 @@ mod man;
 mod output;
 mod reload;
 mod run;
+mod since;
 mod start;
 mod status;
 mod stop;
@@ -24,6 +25,7 @@ mod upgrade;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueHint};
 
@@ -86,7 +88,14 @@ enum CliCommand {
     Status(status::StatusArgs),
 
     /// Start apps now, and wait until they are ready
-    Wake(AppNames),
+    Wake {
+        #[command(flatten)]
+        apps: AppNames,
+
+        /// Also keep them awake for this long, such as 90min; sleep and stop end that
+        #[arg(long = "for", value_name = "TIME", value_parser = app_command::wake_time)]
+        time: Option<Duration>,
+    },
 
     /// Move apps' memory to disk now; the next client brings it back
     ///
@@ -205,7 +214,11 @@ impl Cli {
             CliCommand::Run(flags) => run::execute(file, flags),
             CliCommand::Stop(arguments) => stop::execute(file, arguments),
             CliCommand::Status(arguments) => status::execute(file, arguments),
-            CliCommand::Wake(AppNames { apps }) => app_command::execute(file, Command::Wake, apps),
+            CliCommand::Wake { apps, time } => app_command::execute(
+                file,
+                time.map_or(Command::Wake, Command::WakeFor),
+                apps.apps,
+            ),
             CliCommand::Hibernate(AppNames { apps }) => {
                 app_command::execute(file, Command::Hibernate, apps)
             }

@@ -28,7 +28,7 @@ pub use model::{
 pub use parse::env_file::read_env_file;
 pub use parse::listen::localhost;
 pub use parse::name::name_from_path;
-pub use parse::units::human;
+pub use parse::units::{duration, human};
 pub use schema::json::json_schema;
 pub use spelling::{nearest, suggest};
 pub use verify::{verify, verify_routes};

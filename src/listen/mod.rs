@@ -3,6 +3,7 @@
 
 mod address_owner;
 mod aside;
+mod client;
 mod connections;
 mod counter;
 mod diag;
@@ -26,6 +27,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 pub use address_owner::why_not_bound;
+pub use client::{Client, ClientQuery, find_clients};
 pub use diag::{Diag, FarEnd, Peer, SocketInfo, is_local, listing_is_slow};
 pub use folder::Ownership;
 pub use hangups::has_spoken;

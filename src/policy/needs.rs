@@ -1,6 +1,6 @@
 //! `needs`: tells each app what the apps that need it, its *dependents*, are doing.
 //!
-//! A needed app wakes when a dependent does, and never sleeps more deeply than one. An app needs
+//! A needed app wakes when a dependent does, and runs for as long as one does. An app needs
 //! all that it can reach through `needs`, so a whole chain wakes at once.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,8 +11,9 @@ use std::time::Instant;
 pub enum Wakefulness {
     #[default]
     Asleep,
-    /// Its processes stand still, and keep their connections.
-    Dormant,
+    /// It takes no room, but keeps its connections.
+    Hibernated,
+    Frozen,
     /// It is being stopped or replaced.
     Leaving,
     Awake,
@@ -41,7 +42,9 @@ pub struct NeedChange {
 pub(super) enum Hold {
     #[default]
     None,
-    /// It may stand still, but a stop would close the connections of a dormant dependent.
+    /// It may stand still, and stop unless a hibernated dependent is connected to it.
+    Pool,
+    /// It may stand still.
     Alive,
     Running,
 }
@@ -153,6 +156,11 @@ impl<Id: Copy + Ord> Needs<Id> {
         dependents.filter_map(move |(&id, it)| it.needed.contains(&app).then_some((id, it.need)))
     }
 
+    pub fn awake_dependents_of(&self, app: Id) -> impl Iterator<Item = Id> {
+        let dependents = self.dependents_of(app);
+        dependents.filter_map(|(id, need)| (need.wakefulness == Wakefulness::Awake).then_some(id))
+    }
+
     /// All that the app needs, directly or not.
     pub fn needed_by(&self, app: Id) -> BTreeSet<Id> {
         let direct = |app| self.direct.get(&app).into_iter().flatten().copied();
@@ -167,7 +175,9 @@ impl<Id: Copy + Ord> Needs<Id> {
 
     /// The most apps that one which is awake has to run with, itself included.
     pub fn largest_group(&self) -> usize {
-        let sizes = self.dependents.values().map(|it| it.needed.len());
+        let sizes = (self.dependents.values())
+            .filter(|it| it.need.wakefulness > Wakefulness::Hibernated)
+            .map(|it| it.needed.len());
         1 + sizes.max().unwrap_or(0)
     }
 }

@@ -47,12 +47,13 @@ struct Metric {
 enum Shape {
     Counter(fn(&AppSnapshot) -> u64),
     Gauge(fn(&AppSnapshot) -> u64),
+    Seconds(fn(&AppSnapshot) -> f64),
     States,
     Stops,
     StartTimes,
 }
 
-const METRICS: [Metric; 11] = [
+const METRICS: [Metric; 15] = [
     Metric {
         name: "zso_app_state",
         help: "1 for the state that the app is in, 0 for the others.",
@@ -108,12 +109,32 @@ const METRICS: [Metric; 11] = [
         help: "The memory that a hibernated app has on disk.",
         shape: Shape::Gauge(|app| app.hibernated_bytes),
     },
+    Metric {
+        name: "zso_app_last_memory_bytes",
+        help: "The app's size when it was last measured in memory.",
+        shape: Shape::Gauge(|app| app.last_memory_bytes),
+    },
+    Metric {
+        name: "zso_app_saved_bytes",
+        help: "The memory that the app saves now by being asleep or hibernated.",
+        shape: Shape::Gauge(|app| app.saved_bytes),
+    },
+    Metric {
+        name: "zso_app_asleep_seconds_total",
+        help: "The time for which the app has had no process, or has been hibernated.",
+        shape: Shape::Seconds(|app| app.asleep_seconds),
+    },
+    Metric {
+        name: "zso_app_awake_seconds_total",
+        help: "The rest of the time.",
+        shape: Shape::Seconds(|app| app.awake_seconds),
+    },
 ];
 
 impl Metric {
     fn head(&self) -> String {
         let kind = match self.shape {
-            Shape::Counter(_) | Shape::Stops => "counter",
+            Shape::Counter(_) | Shape::Seconds(_) | Shape::Stops => "counter",
             Shape::Gauge(_) | Shape::States => "gauge",
             Shape::StartTimes => "histogram",
         };
@@ -126,6 +147,7 @@ impl Metric {
             Shape::Counter(value) | Shape::Gauge(value) => {
                 writeln!(text, "{name}{{{own}}} {}", value(app))
             }
+            Shape::Seconds(value) => writeln!(text, "{name}{{{own}}} {}", value(app)),
             Shape::States => STATES.iter().try_for_each(|&state| {
                 let value = u8::from(state == app.state);
                 writeln!(text, "{name}{{{own},state=\"{state}\"}} {value}")
@@ -160,10 +182,16 @@ pub struct Exposition {
 
 impl Exposition {
     pub fn of(snapshot: Snapshot) -> Exposition {
-        let gauge = |name, help, labels: &str, value: u8| {
+        let gauge = |name, help, labels: &str, value: u64| {
             format!("{}{name}{labels} {value}\n", head(name, "gauge", help))
         };
         let own = [
+            gauge(
+                "zso_saved_bytes",
+                "The memory that all apps save now by being asleep or hibernated.",
+                "",
+                snapshot.saved_bytes,
+            ),
             gauge(
                 "zso_self_preservation",
                 "1 while evictions are held because many health checks fail at once.",

@@ -24,6 +24,9 @@ pub struct Snapshot {
     /// What went wrong in the last upgrade, after its check had passed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub upgrade_error: Option<String>,
+    /// The sum over `apps`.
+    #[serde(default)]
+    pub saved_bytes: u64,
     pub apps: Vec<AppSnapshot>,
 }
 
@@ -50,6 +53,23 @@ pub struct AppSnapshot {
     /// The memory that it has on disk.
     #[serde(default)]
     pub hibernated_bytes: u64,
+    /// Its size when it was last measured in memory.
+    #[serde(default)]
+    pub last_memory_bytes: u64,
+    /// The memory that it would use now if it did not sleep.
+    #[serde(default)]
+    pub saved_bytes: u64,
+    /// With no process, or hibernated.
+    #[serde(default)]
+    pub asleep_seconds: f64,
+    #[serde(default)]
+    pub awake_seconds: f64,
+    /// The cause of its last wake, and its time in RFC 3339.
+    pub woken_by: Option<String>,
+    pub woken_at: Option<String>,
+    /// What is left of `zso wake --for`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_awake_seconds: Option<f64>,
     pub breaker: BreakerState,
     pub last_stop: Option<StopReason>,
     pub last_error: Option<String>,
@@ -65,6 +85,14 @@ pub struct AppSnapshot {
     pub details: Option<AppDetails>,
 }
 
+impl AppSnapshot {
+    /// From 0 to 1. `None` if it has had no time under zso.
+    pub fn share_asleep(&self) -> Option<f64> {
+        let total = self.asleep_seconds + self.awake_seconds;
+        (total > 0.0).then(|| self.asleep_seconds / total)
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct InstanceSnapshot {
     pub pid: Option<u32>,
@@ -77,7 +105,7 @@ pub struct InstanceSnapshot {
 #[serde(rename_all = "camelCase")]
 pub struct AppDetails {
     pub uptime_seconds: Option<f64>,
-    /// A client's address, or the command that started the instance.
+    /// As in the [`AppSnapshot`].
     pub woken_by: Option<String>,
     pub kept_awake_by: Option<String>,
     /// What the app last said of itself with `STATUS=`.

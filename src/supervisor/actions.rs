@@ -11,6 +11,7 @@ use super::ids::InstanceId;
 use super::instance::jobs::{FinishedJob, JobSpec, Jobs, Purpose};
 use super::instance::{Instance, messages};
 use super::reactor::Io;
+use super::wakes;
 use crate::config::{Handoff, Hook, human};
 use crate::policy::{AcceptLimit, Action, Event, InstanceEvent, LogEvent};
 use crate::protocol::{Count, Lane, StopReason};
@@ -141,6 +142,7 @@ impl Effects<'_> {
     /// Takes the lane back from an instance that has ended.
     fn end(&mut self, lane: Lane, reason: StopReason, clients: u64) {
         let Effects { app, jobs, cx, .. } = self;
+        wakes::end(&app.bound, cx);
         if let Some(instance) = app.instances[lane].take() {
             instance.learn_habits(&mut app.bound, cx);
             instance.end(jobs, cx);
@@ -220,16 +222,11 @@ impl Effects<'_> {
                 // Under `connection` each process has its own line.
                 if settings.handoff != Handoff::Connection {
                     cx.stats.get_mut(id).counters.add_start_time(after);
-                    let what = if has_sibling {
-                        "started a replacement"
-                    } else {
-                        "woke"
-                    };
-                    bound.log(
-                        Level::Info,
-                        format_args!("{what}{pid}, ready in {}", human(after)),
-                        cx,
-                    );
+                    let ready = format!("{pid}, ready in {}", human(after));
+                    match has_sibling {
+                        true => bound.log(Level::Info, format!("started a replacement{ready}"), cx),
+                        false => wakes::log(bound, format!("woke{ready}"), cx),
+                    }
                 }
                 if has_sibling && !settings.graceful {
                     cx.events.announce(Milestone::Overlapping(id, !lane));
@@ -278,10 +275,10 @@ impl Effects<'_> {
                 None,
             ) => {}
             (LogEvent::Frozen, _) => bound.log(Level::Info, "frozen until its next client", cx),
-            (LogEvent::Thawed, _) => bound.log(Level::Info, "thawed", cx),
+            (LogEvent::Thawed, _) => wakes::log(bound, "thawed".to_owned(), cx),
             (LogEvent::Restored { after }, _) => {
                 let line = format!("woke from hibernation in {}", human(after));
-                bound.log(Level::Info, line, cx)
+                wakes::log(bound, line, cx)
             }
             (LogEvent::Unserved { address }, _) => {
                 let error = messages::unserved(&bound.listeners[address].address(), settings);

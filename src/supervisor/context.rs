@@ -16,8 +16,9 @@ use super::reload::read::Resolved;
 use super::sockets::arrivals::Arrivals;
 use super::state_dir::StateDir;
 use super::stats::Stats;
+use super::wakes::Wakes;
 use super::worker::Worker;
-use crate::listen::{Diag, FdStore, PathWatch, SocketTable};
+use crate::listen::{Client, Diag, FdStore, PathWatch, SocketTable};
 use crate::process::{HibernationEvent, ProcessTracker};
 use crate::protocol::Snapshot;
 use crate::serve::CopyBuffer;
@@ -34,6 +35,7 @@ pub struct Context {
     pub diag: Diag,
     pub logs: Logs,
     pub stats: Stats,
+    pub wakes: Wakes,
     pub state_dir: StateDir,
     /// Opened for the first Unix address: a user may have only a few, and closing one is slow.
     pub path_watch: Option<PathWatch>,
@@ -55,6 +57,10 @@ pub enum Finished {
     Memory(AppId, Vec<(InstanceId, u64)>, Duration),
     /// The connections for a snapshot.
     Sockets(Requester, Box<SocketTable>),
+    /// The clients that have woken apps, and the processor time that it took to find them.
+    Clients(Vec<(AppId, Client)>, Duration),
+    /// The bytes that apps use, and the same.
+    Sizes(Vec<(AppId, u64)>, Duration),
     Snapshot(Requester, Box<Snapshot>),
     /// Whether the program of an app's shell command exists.
     ProgramSearch(AppId, bool),
@@ -97,7 +103,8 @@ impl Context {
             diag: Diag::open()
                 .context("cannot use sock_diag netlink, by which zso sees connections")?,
             logs,
-            stats: Stats::default(),
+            stats: Stats::new(),
+            wakes: Wakes::default(),
             state_dir,
             path_watch: None,
             store: None,

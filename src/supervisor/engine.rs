@@ -9,18 +9,21 @@ use super::apps::Apps;
 use super::conns::fallback;
 use super::conns::table::Connections;
 use super::context::{Context, EnvFor, Variables};
+use super::history::WakeCause;
 use super::ids::AppId;
 use super::instance::Instance;
 use super::instance::jobs::Jobs;
 use super::limits::Arbiter;
 use super::needs::Pools;
-use super::observe::{self, WakeLookup};
+use super::observe;
 use super::processes::Owner;
 use super::reactor::{Io, Timer};
+use super::sizes::Sizes;
 use super::sockets::bound_app::BoundApp;
+use super::wakes;
 use crate::config::Fallback;
-use crate::policy::{Action, Event, ObserveDepth};
-use crate::protocol::{AppState, Lane};
+use crate::policy::{Action, Event, InstanceEvent, LogEvent, ObserveDepth};
+use crate::protocol::{AppState, Connection, Lane, PerLane};
 use crate::serve::Readable;
 
 pub struct Engine {
@@ -28,11 +31,11 @@ pub struct Engine {
     pub jobs: Jobs,
     pub conns: Connections,
     pub arbiter: Arbiter,
+    pub sizes: Sizes,
     pub cx: Context,
     /// An observation waits until the policy has had all other events, so that its reply is the
     /// latest.
     looks: BTreeMap<AppId, ObserveDepth>,
-    wake_lookup: WakeLookup,
     pools: Pools,
 }
 
@@ -45,7 +48,7 @@ impl Engine {
             arbiter: Arbiter::new(),
             cx,
             looks: BTreeMap::new(),
-            wake_lookup: WakeLookup::default(),
+            sizes: Sizes::default(),
             pools: Pools::default(),
         }
     }
@@ -81,9 +84,15 @@ impl Engine {
 
     fn handle(&mut self, id: AppId, event: Event) {
         let (now, mut look) = (Instant::now(), None);
+        let Some(app) = self.apps.get_mut(id) else {
+            return;
+        };
+        let is_observation = matches!(event, Event::Observed(_));
+        let has_client = matches!(event, Event::On(_, InstanceEvent::Arrived { .. }));
+        let actions = app.policy.handle(event, now, app.bound.settings());
+        self.note_wake(id, &actions, has_client);
         self.with_app(id, |effects| {
-            let app = &mut effects.app;
-            for action in app.policy.handle(event, now, app.bound.settings()) {
+            for action in actions {
                 log::trace!("{}: {action:?}", effects.app.name());
                 match action {
                     Action::Observe(depth) => look = Some(depth),
@@ -104,7 +113,34 @@ impl Engine {
             self.arbiter.update(app, &mut self.cx);
             if !app.is_awake() {
                 self.pools.forget(id);
+                self.sizes.forget(id);
             }
+            let is_in_memory = app.is_awake() && app.policy.hibernated_bytes() == 0;
+            self.cx.stats.set_awake(id, is_in_memory);
+            let may_wake = matches!(app.state(), AppState::Starting | AppState::Draining)
+                || app.policy.is_hibernating() && !app.policy.is_on_disk();
+            if is_observation && !may_wake {
+                self.cx.wakes.stop_expecting(id);
+            }
+        }
+    }
+
+    /// Finds out who wakes the app, if `actions` do that.
+    fn note_wake(&mut self, id: AppId, actions: &[Action], has_client: bool) {
+        let Some(app) = self.apps.get(id) else { return };
+        for action in actions {
+            let fallback = match action {
+                Action::Start(_) | Action::StartAside(_) if !app.is_awake() => {
+                    let dependents = self.arbiter.needs().awake_dependents_of(id);
+                    let dependent = dependents.filter_map(|it| self.apps.get(it)).next();
+                    Some(wakes::standing_cause(app, dependent))
+                }
+                Action::Restore(_) | Action::Log(_, LogEvent::Thawed) => {
+                    has_client.then_some(WakeCause::ClientOf(0))
+                }
+                _ => continue,
+            };
+            wakes::begin(&app.bound, fallback, &mut self.cx);
         }
     }
 
@@ -130,7 +166,6 @@ impl Engine {
         } = self;
         if let Some(app) = apps.get_mut(id) {
             observe::tend_lanes(app, cx);
-            self.wake_lookup.update(app, cx);
         }
         apps.count_arrivals(cx);
         if let Some(app) = apps.get_mut(id) {
@@ -145,6 +180,17 @@ impl Engine {
                     (self.pools).learn(app, held.0.iter().flatten(), &dependents, conns, cx);
                 }
                 self.pools.mark(id, held.0.iter_mut().flatten());
+            }
+            if let Some(app) = apps.get(id) {
+                let is_idle = |held: &PerLane<Vec<Connection>>| {
+                    !held
+                        .0
+                        .iter()
+                        .flatten()
+                        .any(|it| it.is_open() && !it.is_pooled)
+                };
+                let is_idle = observation.connections.as_ref().is_some_and(is_idle);
+                self.sizes.consider(app, is_idle, cx);
             }
             apps.report_arrivals(cx);
             cx.events.post(id, Event::Observed(observation));

@@ -10,6 +10,7 @@ use super::app::ManagedApp;
 use super::apps::Apps;
 use super::context::{Context, Finished};
 use super::events::Milestone;
+use super::history::WakeCause;
 use super::ids::{AppId, InstanceId};
 use super::needs;
 use super::reactor::Timer;
@@ -67,6 +68,9 @@ impl Arbiter {
         self.fleet
             .update(app.id(), app.policy.summary(settings), settings);
         for (id, change) in self.fleet.needs.update(app.id(), app.policy.demand()) {
+            if change.wakes {
+                (cx.wakes).expect(id, WakeCause::NeededBy(app.bound.config.name.clone()));
+            }
             cx.events.post(id, Event::Needed(change));
         }
         if self.needs_memory(app) && self.measured.insert(app.id()) {

@@ -6,11 +6,13 @@
 mod actions;
 mod app;
 mod apps;
+mod budget;
 mod conns;
 mod context;
 mod control;
 mod engine;
 mod events;
+mod history;
 mod ids;
 mod instance;
 mod limits;
@@ -20,6 +22,7 @@ mod processes;
 mod reactor;
 mod reload;
 mod shutdown;
+mod sizes;
 mod sockets;
 mod startup;
 mod state_dir;
@@ -28,6 +31,7 @@ mod subprocess;
 mod systemd;
 mod trim;
 mod upgrade;
+mod wakes;
 mod worker;
 
 use std::fs::File;
@@ -49,6 +53,7 @@ use self::control::commands::{Awaits, Commands};
 use self::control::status::Snapshots;
 use self::engine::Engine;
 use self::events::{Milestone, Rejection};
+use self::history::WakeCause;
 use self::instance::Instance;
 use self::reactor::{Io, Timer, Wakeup};
 use self::reload::apply::Reloader;
@@ -291,6 +296,12 @@ impl Supervisor {
             Finished::Sockets(requester, table) => {
                 (self.snapshots).on_sockets(requester, *table, &mut engine.cx.reactor)
             }
+            Finished::Clients(clients, took) => {
+                wakes::on_clients(clients, took, &engine.apps, &mut engine.cx)
+            }
+            Finished::Sizes(sizes, took) => {
+                (engine.sizes).on_measured(&sizes, took, &engine.apps, &mut engine.cx)
+            }
             Finished::Snapshot(requester, snapshot) => self.on_snapshot(requester, *snapshot),
             Finished::ProgramSearch(id, is_found) => engine.with_app(id, |it| {
                 conns::per_connection::on_program_search(is_found, &it.app.bound, it.conns, it.cx)
@@ -389,6 +400,7 @@ impl Supervisor {
             (Milestone::ReloadChecked(_), Some(systemd)) => systemd.on_ready(&self.engine.apps),
             (&Milestone::Installed(id, was_awake), _) => self.engine.with_app(id, |it| {
                 let resume = if was_awake {
+                    it.cx.wakes.expect(id, WakeCause::Named("a reload"));
                     Event::Command(Command::Wake)
                 } else {
                     Event::Tick

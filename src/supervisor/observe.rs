@@ -1,21 +1,13 @@
 //! Looks at an app's queues and connections, for its policy and for `zso status`.
 
-use std::time::{Duration, Instant};
-
 use super::app::ManagedApp;
 use super::conns::table::Connections;
 use super::context::Context;
-use super::instance::WakeCause;
 use super::instance::jobs::Jobs;
 use super::sockets::observer::list_in;
-use crate::listen::{Peer, SocketInfo, SocketTable, listing_is_slow};
+use crate::listen::{SocketInfo, SocketTable, listing_is_slow};
 use crate::policy::ObserveDepth;
 use crate::protocol::{Connection, Lane, Observation, PerLane, Queue};
-
-/// A quick app would be held up at its `bind` by an earlier look for the client that woke it.
-const LOOKUP_DELAY: Duration = Duration::from_millis(3);
-/// That observation is only for show, so it gets at most one part in this many of the loop's time.
-const LOOKUP_SHARE: u32 = 50;
 
 /// The arrivals must have been counted just before.
 pub fn observe(
@@ -111,35 +103,5 @@ pub fn tend_lanes(app: &mut ManagedApp, cx: &mut Context) {
         if app.is_accepting(lane) {
             app.each_listener("keep listening", cx, |listener| listener.mend(lane));
         }
-    }
-}
-
-/// Finds the address of the client that woke an instance, while that starts.
-#[derive(Default)]
-pub struct WakeLookup {
-    not_before: Option<Instant>,
-}
-
-impl WakeLookup {
-    pub fn update(&mut self, app: &mut ManagedApp, cx: &Context) {
-        let now = Instant::now();
-        app.each_instance(|instance, app| {
-            let WakeCause::UnknownClient(address) = instance.origin().cause else {
-                return;
-            };
-            if now < instance.origin().began + LOOKUP_DELAY || !instance.is_direct() {
-                return;
-            }
-            let (listener, mut peer) = (&app.listeners[address], None);
-            if self.not_before.is_none_or(|at| now >= at) && !listener.is_unix() {
-                let listed = listener.connections(&cx.diag).unwrap_or_default();
-                peer = listed.iter().find_map(|seen| seen.peer);
-                self.not_before = Some(now + now.elapsed() * LOOKUP_SHARE);
-            }
-            instance.set_wake_cause(WakeCause::Client(match peer {
-                Some(Peer::Inet(peer)) => peer.to_string(),
-                Some(Peer::Unix(_)) | None => format!("a client of {}", listener.address()),
-            }));
-        });
     }
 }

@@ -1,13 +1,16 @@
-//! Each app's counters and last error.
+//! Each app's counters, history and last error.
 
+use std::time::{Duration, Instant};
+
+use super::history::History;
 use super::ids::AppId;
 use crate::process::Habits;
 use crate::protocol::Counters;
 
 /// Sorted by app, in one block: a block for each would lie among its instance's memory, and keep
-/// that from being returned. An app that has never woken has no entry.
-#[derive(Default)]
+/// that from being returned. An app of the first file that has never woken has no entry.
 pub struct Stats {
+    began: Instant,
     apps: Vec<(AppId, AppStats)>,
     blank: AppStats,
 }
@@ -15,6 +18,7 @@ pub struct Stats {
 #[derive(Default)]
 pub struct AppStats {
     pub counters: Counters,
+    pub history: History,
     pub last_error: Option<Box<LastError>>,
     /// Why the fleet last asked it to stop.
     pub gave_way: Option<Box<str>>,
@@ -30,6 +34,31 @@ pub struct LastError {
 }
 
 impl Stats {
+    pub fn new() -> Stats {
+        Stats {
+            began: Instant::now(),
+            apps: Vec::new(),
+            blank: AppStats::default(),
+        }
+    }
+
+    /// For an app that a reload has added.
+    pub fn add(&mut self, app: AppId) {
+        self.get_mut(app).history = History::added_at(self.began.elapsed());
+    }
+
+    pub fn set_awake(&mut self, app: AppId, is_awake: bool) {
+        if self.get(app).history.is_awake() != is_awake {
+            let now = self.began.elapsed();
+            self.get_mut(app).history.toggle_awake(now);
+        }
+    }
+
+    /// For how long the app has been asleep, and awake.
+    pub fn times(&self, app: AppId) -> [Duration; 2] {
+        self.get(app).history.times(self.began.elapsed())
+    }
+
     fn position(&self, app: AppId) -> Result<usize, usize> {
         self.apps.binary_search_by_key(&app, |entry| entry.0)
     }

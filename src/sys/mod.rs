@@ -17,3 +17,4 @@ pub mod signals;
 pub mod socket;
 pub mod socket_options;
 pub mod spawn;
+pub mod time;

@@ -39,4 +39,5 @@ mod site;
 mod super_servers;
 mod systemd;
 mod terminal;
+mod timer;
 mod waits;

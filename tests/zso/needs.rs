@@ -53,6 +53,8 @@ fn a_chain_starts_before_any_of_it_is_ready_whatever_the_limits() {
     );
     project.open_gate();
     client.reply().served();
+    project.wait_for_log("db", &["woke", "for web, which needs it"]);
+    project.zso("status db").says(&["being needed by web, api"]);
 }
 
 #[test]
@@ -94,6 +96,31 @@ fn a_pool_is_no_use_so_the_idle_times_do_not_add_up() {
         assert_eq!((db.starts, db.last_stop.as_deref()), (1, Some("idle")));
         assert_eq!(db.last_error, None);
     }
+}
+
+#[test]
+fn both_hibernate_under_an_open_pool_and_come_back_together() {
+    let project = Project::new();
+    let db = project.address();
+    let keys = [
+        "hibernateAfter = 0.3",
+        "command = 'test-server'\nhibernateAfter = 0.1",
+    ];
+    let web = serve_pair(
+        &project,
+        &db,
+        &format!("--ask-on-signal {db} --connect"),
+        keys,
+    );
+    web.get("/");
+    project.wait_for_state("web", "hibernated");
+    assert_eq!(project.wait_for_state("db", "hibernated").open, 1);
+    web.get("/");
+    project.wait_for_log("db", &["woke from hibernation", "for web, which needs it"]);
+    let pids = ["web", "db"].map(|name| project.wait_for_state(name, "hibernated").pid.unwrap());
+    project.zso("sleep db web").succeeds();
+    assert_eq!(project.events("SIGTERM"), pids);
+    assert_eq!(project.events("answered"), [pids[0]; 2]);
 }
 
 #[test]

@@ -11,13 +11,18 @@ fn the_json_of_a_sleeping_app_has_every_field() {
         "pid": project.processes()[0],
         "config": project.dir().join("zso.toml"),
         "selfPreservation": false,
+        "savedBytes": 0,
         "apps": [{
             "name": "web", "state": "asleep", "listen": [web.to_string()], "pid": null,
             "starts": 0, "connections": 0, "open": 0, "queued": 0, "memoryBytes": 0,
+            "lastMemoryBytes": 0, "savedBytes": 0, "asleepSeconds": null, "awakeSeconds": 0.0,
+            "hibernatedBytes": 0, "wokenBy": null, "wokenAt": null,
             "breaker": "closed", "lastStop": null, "lastError": null,
         }],
     });
-    assert_eq!(project.snapshot(), expected);
+    let mut snapshot = project.snapshot();
+    assert!(snapshot["apps"][0]["asleepSeconds"].take().is_f64());
+    assert_eq!(snapshot, expected);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::table::{memory, style_of};
+use super::table::{last_size, memory, share_asleep, style_of};
 use crate::cli::output::{BOLD, DIM};
 use crate::config;
 use crate::protocol::{AppSnapshot, AppState, BreakerState};
@@ -44,7 +44,10 @@ pub fn render(app: &AppSnapshot) -> String {
         row("up for", uptime.map(Duration::from_secs).map(config::human)),
         row("memory", memory(app)),
         row("on disk", on_disk),
+        row("last size", last_size(app)),
+        row("asleep", share_asleep(app).map(|it| it + " of the time")),
         row("woken by", details.woken_by),
+        row("woken at", app.woken_at.as_ref()),
         row("kept awake by", details.kept_awake_by),
         ("also bound", details.other_ports.join("\n")),
         row("starts", online.then_some(app.starts)),
@@ -123,6 +126,7 @@ web: running
   listen       127.0.0.1:5000
   pid          4250
   memory       40.0 MiB
+  asleep       99% of the time
   woken by     127.0.0.1:40112
   starts       3
   connections  212 in all, 2 open, 0 queued

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::Context;
+use bytesize::ByteSize;
 use clap::Args;
 
 use super::{Result, client, output, target};
@@ -40,7 +41,11 @@ pub fn execute(file: Option<&Path>, arguments: StatusArgs) -> Result {
         if names.is_empty() && !arguments.json {
             let (holder, source) = (running.holder, folder.source());
             let states = count_states(&running.snapshot.apps);
-            output::note(format_args!("zso ({holder}) for {source}: {states}"));
+            let saved = match running.snapshot.saved_bytes {
+                0 => String::new(),
+                bytes => format!("; {} saved", ByteSize(bytes)),
+            };
+            output::note(format_args!("zso ({holder}) for {source}: {states}{saved}"));
         }
         if running.snapshot.self_preservation && !arguments.json {
             output::note(
@@ -111,6 +116,7 @@ fn offline(folder: Option<&StateFolder>, names: &[String]) -> Result<Snapshot> {
         routes: None,
         replaced_program: None,
         upgrade_error: None,
+        saved_bytes: 0,
         apps: Vec::new(),
     };
     if let Some(folder) = folder
@@ -140,6 +146,13 @@ fn offline_app(app: &AppConfig, details: bool) -> AppSnapshot {
         queued: 0,
         memory_bytes: 0,
         hibernated_bytes: 0,
+        last_memory_bytes: 0,
+        saved_bytes: 0,
+        asleep_seconds: 0.0,
+        awake_seconds: 0.0,
+        woken_by: None,
+        woken_at: None,
+        kept_awake_seconds: None,
         breaker: BreakerState::Closed,
         last_stop: None,
         last_error: None,

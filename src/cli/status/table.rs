@@ -2,12 +2,14 @@
 //! and then addresses and names are shortened. A pipe gets everything.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use anstyle::Style;
 use bytesize::ByteSize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::cli::output::{BOLD, DIM, GREEN, PLAIN, RED, YELLOW};
+use crate::config::human;
 use crate::protocol::{AppSnapshot, AppState};
 use crate::state::text;
 
@@ -35,17 +37,20 @@ struct ColumnSpec {
 }
 
 #[rustfmt::skip]
-const COLUMNS: [ColumnSpec; 10] = [
+const COLUMNS: [ColumnSpec; 13] = [
     ColumnSpec { title: "APP",       kind: CellType::Text,   drop_order: 0, value: |app| Some(app.name.clone()) },
     ColumnSpec { title: "STATE",     kind: CellType::State,  drop_order: 0, value: |app| Some(app.state.to_string()) },
     ColumnSpec { title: "LISTEN",    kind: CellType::Text,   drop_order: 0, value: |app| Some(addresses(app)) },
     ColumnSpec { title: "PID",       kind: CellType::Number, drop_order: 1, value: |app| Some(app.pid?.to_string()) },
-    ColumnSpec { title: "STARTS",    kind: CellType::Number, drop_order: 5, value: |app| Some(app.starts.to_string()) },
+    ColumnSpec { title: "STARTS",    kind: CellType::Number, drop_order: 8, value: |app| Some(app.starts.to_string()) },
     ColumnSpec { title: "CONNS",     kind: CellType::Number, drop_order: 2, value: |app| Some(app.connections.to_string()) },
-    ColumnSpec { title: "OPEN",      kind: CellType::Number, drop_order: 4, value: |app| Some(app.open.to_string()) },
-    ColumnSpec { title: "QUEUED",    kind: CellType::Number, drop_order: 6, value: |app| Some(app.queued.to_string()) },
+    ColumnSpec { title: "OPEN",      kind: CellType::Number, drop_order: 6, value: |app| Some(app.open.to_string()) },
+    ColumnSpec { title: "QUEUED",    kind: CellType::Number, drop_order: 9, value: |app| Some(app.queued.to_string()) },
     ColumnSpec { title: "MEMORY",    kind: CellType::Number, drop_order: 3, value: memory },
-    ColumnSpec { title: "LAST STOP", kind: CellType::Word,   drop_order: 7, value: |app| Some(app.last_stop?.to_string()) },
+    ColumnSpec { title: "LAST STOP", kind: CellType::Word,   drop_order: 10, value: |app| Some(app.last_stop?.to_string()) },
+    ColumnSpec { title: "ASLEEP",    kind: CellType::Number, drop_order: 4, value: share_asleep },
+    ColumnSpec { title: "LAST SIZE", kind: CellType::Number, drop_order: 5, value: last_size },
+    ColumnSpec { title: "WOKEN BY",  kind: CellType::Text,   drop_order: 7, value: |app| Some(text::plain(app.woken_by.as_ref()?)) },
 ];
 
 struct Column {
@@ -73,7 +78,7 @@ pub fn render(apps: &[AppSnapshot], room: Option<usize>) -> String {
     }
     let lines = apps
         .iter()
-        .flat_map(|app| [error_line(app), waiting_line(app)]);
+        .flat_map(|app| [error_line(app), waiting_line(app), kept_line(app)]);
     let reasons: String = lines.flatten().collect();
     if !reasons.is_empty() {
         out += &format!("\n{reasons}");
@@ -133,6 +138,14 @@ fn waiting_line(app: &AppSnapshot) -> Option<String> {
     let what = text::plain(app.waiting_for.as_ref()?);
     Some(format!(
         "{YELLOW}{}:{YELLOW:#} waiting for {what}\n",
+        app.name
+    ))
+}
+
+fn kept_line(app: &AppSnapshot) -> Option<String> {
+    let left = human(Duration::try_from_secs_f64(app.kept_awake_seconds?).ok()?);
+    Some(format!(
+        "{GREEN}{}:{GREEN:#} kept awake for another {left}\n",
         app.name
     ))
 }
@@ -224,6 +237,17 @@ pub fn memory(app: &AppSnapshot) -> Option<String> {
     (app.memory_bytes > 0).then(|| ByteSize(app.memory_bytes).to_string())
 }
 
+/// Of an app that is not in memory now.
+pub fn last_size(app: &AppSnapshot) -> Option<String> {
+    let is_away = app.memory_bytes == 0 || app.hibernated_bytes > 0;
+    (is_away && app.last_memory_bytes > 0).then(|| ByteSize(app.last_memory_bytes).to_string())
+}
+
+/// Rounded down, so that 100% means never awake.
+pub fn share_asleep(app: &AppSnapshot) -> Option<String> {
+    Some(format!("{}%", (app.share_asleep()? * 100.0).floor()))
+}
+
 #[cfg(test)]
 pub fn example(name: &str) -> AppSnapshot {
     AppSnapshot {
@@ -237,6 +261,13 @@ pub fn example(name: &str) -> AppSnapshot {
         queued: 0,
         memory_bytes: 40 << 20,
         hibernated_bytes: 0,
+        last_memory_bytes: 40 << 20,
+        saved_bytes: 0,
+        asleep_seconds: 2999.0,
+        awake_seconds: 1.0,
+        woken_by: Some("zso wake".into()),
+        woken_at: None,
+        kept_awake_seconds: None,
         breaker: crate::protocol::BreakerState::Closed,
         last_stop: Some(crate::protocol::StopReason::MaxRequests),
         last_error: None,
@@ -265,9 +296,9 @@ mod tests {
         assert_eq!(
             plain(&[example("web"), wiki], None),
             "\
-APP   STATE    LISTEN           PID  STARTS  CONNS  OPEN  QUEUED    MEMORY  LAST STOP
-web   running  127.0.0.1:5000  4250       3    212     2       0  40.0 MiB  maxRequests
-維基  running  127.0.0.1:5000     -       3    212     2       0  40.0 MiB  maxRequests
+APP   STATE    LISTEN           PID  STARTS  CONNS  OPEN  QUEUED    MEMORY  LAST STOP    ASLEEP  LAST SIZE  WOKEN BY
+web   running  127.0.0.1:5000  4250       3    212     2       0  40.0 MiB  maxRequests     99%          -  zso wake
+維基  running  127.0.0.1:5000     -       3    212     2       0  40.0 MiB  maxRequests     99%          -  zso wake
 
 維基: exited with code 1
 "
@@ -292,7 +323,7 @@ web   running  127.0.0.1:5000  4250       3    212     2       0  40.0 MiB  maxR
             let table = plain(&apps, Some(room));
             assert!(table.lines().all(|row| row.width() <= room), "{table}");
         }
-        assert_eq!(plain(&apps, Some(400)), plain(&apps, None));
+        assert_eq!(plain(&apps, Some(500)), plain(&apps, None));
     }
 
     #[test]

@@ -8,22 +8,15 @@ use crate::policy::PolicyContext;
 use crate::policy::instance::InstancePolicy;
 use crate::policy::needs::{Hold, Need, NeedChange, Wakefulness};
 use crate::policy::stop_request::{StopMode, StopRequest};
-use crate::protocol::{AppState, StopReason};
+use crate::protocol::StopReason;
 
 impl AppPolicy {
     /// What it asks of the apps that it needs, and when it last had a client.
     pub fn demand(&self) -> (Need, Option<Instant>) {
         let lifecycle = &self.lifecycle;
-        let of_instance = |instance: &InstancePolicy| match instance.state() {
-            _ if instance.stop_request.is_some() || instance.is_asked_to_yield() => {
-                Wakefulness::Leaving
-            }
-            AppState::Starting | AppState::Running | AppState::Draining => Wakefulness::Awake,
-            _ => Wakefulness::Dormant,
-        };
         let is_between_instances =
             lifecycle.cleaning > 0 || lifecycle.start_request().is_some_and(|it| it.incumbent);
-        let wakefulness = (lifecycle.all().map(of_instance))
+        let wakefulness = (lifecycle.all().map(InstancePolicy::wakefulness))
             .chain(is_between_instances.then_some(Wakefulness::Leaving));
         let mut stop_requests = lifecycle.all().filter_map(|it| it.stop_request);
         let need = Need {
@@ -31,6 +24,11 @@ impl AppPolicy {
             is_finishing: stop_requests.any(|it| it.reason == StopReason::Requested),
         };
         (need, lifecycle.all().map(InstancePolicy::last_active).max())
+    }
+
+    /// Whether another app or `zso wake --for` keeps it from being stopped as idle.
+    pub fn is_held(&self) -> bool {
+        self.lifecycle.all().any(|instance| !instance.may_stop())
     }
 
     /// When `zso wake --for` ends.
@@ -43,6 +41,9 @@ impl Lifecycle {
     pub(super) fn on_need(&mut self, change: NeedChange, cx: &mut PolicyContext<'_>) {
         self.need = change.need;
         self.wake_requested |= change.wakes && self.is_serving() && has_server(cx.settings);
+        if change.wakes {
+            self.all_mut().for_each(|it| it.thaw_for_client(cx));
+        }
         if let Some(at) = change.used_at {
             self.all_mut().for_each(|instance| instance.count_use(at));
         }
@@ -72,7 +73,8 @@ impl Lifecycle {
         match self.need.wakefulness {
             _ if self.kept_until().is_some() => Hold::Running,
             Wakefulness::Asleep => Hold::None,
-            Wakefulness::Dormant => Hold::Alive,
+            Wakefulness::Hibernated => Hold::Pool,
+            Wakefulness::Frozen => Hold::Alive,
             Wakefulness::Leaving | Wakefulness::Awake => Hold::Running,
         }
     }

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::breaker::Breaker;
 use super::fleet::{AppSummary, FleetCommand, StartRequest};
 use super::instance::InstancePolicy;
-use super::needs::{Hold, Need};
+use super::needs::{Hold, Need, Wakefulness};
 use super::stall::AbandonedQueues;
 use super::stop_request::{StopMode, StopRequest};
 use super::{
@@ -190,12 +190,15 @@ impl AppPolicy {
             (lifecycle.all().next()).map_or(Default::default(), InstancePolicy::residence);
         let in_memory = || lifecycle.all().filter(|_| residence.takes_room());
         let awake = lifecycle.all().next().is_some() || lifecycle.cleaning > 0;
-        let is_kept = settings.keep_awake || lifecycle.hold() != Hold::None;
+        let is_kept = settings.keep_awake || lifecycle.hold() > Hold::Pool;
         AppSummary {
             awake,
             residence,
             is_kept: awake && is_kept,
-            is_needed: lifecycle.start_request().is_some() && lifecycle.need != Need::default(),
+            is_needed: lifecycle.start_request().is_some()
+                && lifecycle.need.wakefulness > Wakefulness::Hibernated,
+            is_pinned: lifecycle.all().any(|it| it.is_pinned(settings)),
+            stops_later: awake && lifecycle.need.is_finishing,
             staying: staying()
                 .any(|instance| !instance.is_asked_to_yield() && !instance.is_saving()),
             ends_turn: lifecycle.all().any(InstancePolicy::ends_turn),
@@ -411,6 +414,7 @@ impl Lifecycle {
             }
             Command::Sleep { now } => self.sleep(stop_request(now, StopMode::Firm).gently(), cx),
             Command::Hibernate => {
+                self.stop_keeping();
                 (self.all_mut()).for_each(|instance| instance.ask_to_hibernate(cx))
             }
             Command::Wake | Command::Restart { .. } if !self.is_serving() => {}

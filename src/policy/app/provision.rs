@@ -44,6 +44,10 @@ impl Lifecycle {
             || staying.is_none() && (cooling || room == Some(Admission::Denied))
         {
             self.wake_requested = false;
+            if room == Some(Admission::Denied) && self.must_run(cx.settings) {
+                // It asks again, and then waits without pressing.
+                self.awake_state.get_or_insert_default().rest_until = Some(now + REST);
+            }
             cx.actions
                 .extend(unattended.into_iter().map(|lane| Action::Refuse {
                     lane,

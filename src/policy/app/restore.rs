@@ -32,6 +32,7 @@ impl Lifecycle {
             (Some(RestoreFor::Clients), Some(Admission::Denied)) => {
                 instance.stay_hibernated();
                 self.wake_requested = false;
+                self.stop_keeping();
                 cx.actions.extend(Lane::BOTH.map(|lane| Action::Refuse {
                     lane,
                     address: None,

@@ -30,6 +30,10 @@ pub struct AppSummary {
     pub(super) is_kept: bool,
     /// It wants to start for an app that needs it, and that app's room includes it.
     pub(super) is_needed: bool,
+    /// It can give way only when the hibernated apps that are connected to it have stopped.
+    pub(super) is_pinned: bool,
+    /// An app that needs it is to stop first.
+    pub(super) stops_later: bool,
     pub(super) residence: Residence,
     /// It has an instance that is not on its way out.
     pub(super) staying: bool,

@@ -21,7 +21,7 @@ impl<Id: Copy + Ord> Fleet<Id> {
             let Residence::AwaitsStop { bytes } = member.summary.residence else {
                 continue;
             };
-            if bytes <= room || !is_freeing {
+            if !member.summary.stops_later && (bytes <= room || !is_freeing) {
                 (room, is_freeing) = (room.saturating_sub(bytes), true);
                 decisions.push(FleetDecision::Start(app));
             } else if member.blocked_by.replace(BlockedBy::Stops) != Some(BlockedBy::Stops) {
@@ -48,6 +48,7 @@ impl<Id: Copy + Ord> Fleet<Id> {
 
 impl<Id> Member<Id> {
     fn frees_memory(&self) -> bool {
-        self.is_leaving() || matches!(self.summary.residence, Residence::BackToStop { .. })
+        let is_back_to_stop = matches!(self.summary.residence, Residence::BackToStop { .. });
+        (self.is_leaving() || is_back_to_stop) && !self.summary.stops_later
     }
 }

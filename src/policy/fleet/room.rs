@@ -289,7 +289,17 @@ impl<Id: Copy + Ord> Fleet<Id> {
     ) {
         if let Some(member) = self.members.get_mut(&app) {
             member.asked_at = Some(now);
-            decisions.push(decision);
+            match decision {
+                FleetDecision::Yield { limit, to, .. } if member.summary.is_pinned => {
+                    let dependents = self.needs.dependents_of(app);
+                    decisions.extend(dependents.map(|(app, _)| FleetDecision::Yield {
+                        app,
+                        limit,
+                        to,
+                    }));
+                }
+                decision => decisions.push(decision),
+            }
         }
     }
 

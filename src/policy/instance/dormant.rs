@@ -59,7 +59,7 @@ fn freeze_after(settings: &Settings) -> Option<Duration> {
 }
 
 impl InstancePolicy {
-    fn stage(&self) -> Option<Stage> {
+    pub(super) fn stage(&self) -> Option<Stage> {
         match self.phase {
             Phase::Dormant(stage) => Some(stage),
             _ => None,
@@ -227,7 +227,7 @@ impl InstancePolicy {
     }
 
     /// As `thaw`, for a client or a user who waits.
-    pub(super) fn thaw_for_client(&mut self, cx: &mut PolicyContext<'_>) {
+    pub fn thaw_for_client(&mut self, cx: &mut PolicyContext<'_>) {
         self.thaw(cx);
         self.hibernation.has_failed = false;
         if let Phase::Dormant(Stage::Wanted { calls }) = &mut self.phase {

@@ -85,7 +85,7 @@ impl InstancePolicy {
         else {
             return;
         };
-        let is_wanted = matches!(self.idle, Idle::Active(_)) || self.hold != Hold::None;
+        let is_wanted = matches!(self.idle, Idle::Active(_)) || self.hold > Hold::Pool;
         if stop_request.mode == StopMode::IfIdle && is_wanted {
             return self.cancel_stop(cx);
         }
@@ -149,7 +149,7 @@ impl InstancePolicy {
         waiting: u32,
         cx: &PolicyContext<'_>,
     ) -> Progress {
-        if self.mode() == StopMode::IfIdle && self.hold != Hold::None {
+        if self.mode() == StopMode::IfIdle && self.hold > Hold::Pool {
             return Progress::Waiting;
         }
         let occupied = cx.now < self.occupied_until;

@@ -124,8 +124,8 @@ pub struct InstancePolicy {
     poll_queues_at: Instant,
     idle: Idle,
     hold: Hold,
-    /// It is not found idle before this time.
-    pool_check_at: Instant,
+    /// When it was last looked at, if a dependent was connected to it then.
+    pool_seen_at: Option<Instant>,
     /// The fleet wants its room, if it is idle.
     asked_to_yield: bool,
     /// The memory that its processes last used.

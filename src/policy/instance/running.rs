@@ -25,6 +25,10 @@ impl InstancePolicy {
     }
 
     pub fn ask_to_yield(&mut self, cx: &mut PolicyContext<'_>) {
+        if self.is_on_disk() {
+            // What it needs has the room.
+            return self.request_stop(StopRequest::new(StopReason::Pressure, StopMode::IfIdle), cx);
+        }
         if !self.can_hibernate(cx.settings) {
             self.thaw(cx);
         }
@@ -158,7 +162,7 @@ impl InstancePolicy {
             return;
         }
 
-        let is_closing_pool = self.is_closing_pool(connections, cx);
+        let is_closing_pool = self.observe_pool(connections, cx);
         let idle_for = idle_for.filter(|_| !is_closing_pool);
         let has_idled = |limit: Option<Duration>| {
             alone
@@ -177,7 +181,10 @@ impl InstancePolicy {
             self.recycle_now(cx);
         } else if has_idled(self.stop_limit(idle_timeout(settings))) {
             self.request_stop_if_free(StopRequest::new(StopReason::Idle, StopMode::IfIdle), cx);
-        } else if self.asked_to_yield && !can_hibernate && has_idled(Some(Duration::ZERO)) {
+        } else if self.asked_to_yield
+            && !can_hibernate
+            && has_idled(self.stop_limit(Some(Duration::ZERO)))
+        {
             self.request_stop_if_free(StopRequest::new(StopReason::Pressure, StopMode::IfIdle), cx);
         } else if alone {
             self.freeze_if_due(connections, idle_for, cx);
@@ -232,8 +239,15 @@ impl InstancePolicy {
         let is_due = self.recycle.is_due() && self.drain.is_none();
         let at_once = (self.is_too_big(settings) || is_due || self.hibernation.is_back_to_stop)
             .then_some(self.began)
-            .or(self.asked_to_yield.then_some(self.pool_check_at));
+            .or(self.asked_to_yield.then_some(self.after_pool(self.began)));
         let aged = after(self.began, settings.max_age).filter(|_| !self.recycle.is_due());
-        earliest([idle, freeze, at_once, aged, self.recycle.deadline()])
+        earliest([
+            idle,
+            freeze,
+            at_once,
+            aged,
+            self.recycle.deadline(),
+            self.pool_deadline(),
+        ])
     }
 }

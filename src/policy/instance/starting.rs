@@ -62,7 +62,7 @@ impl InstancePolicy {
             poll_queues_at: cx.backoff(cx.now, POLL_STARTING),
             idle: Idle::Active(cx.now),
             hold: Default::default(),
-            pool_check_at: cx.now,
+            pool_seen_at: None,
             asked_to_yield: false,
             memory: 0,
             recycle: Default::default(),

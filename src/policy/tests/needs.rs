@@ -9,7 +9,9 @@ use super::world::World;
 use super::{idle_after, keep_alive, ms, request, secs};
 use crate::config::{Limits, Settings};
 use crate::policy::{Event, FleetDecision, ShutdownMode};
-use crate::protocol::AppState::{self, Asleep, Draining, Frozen, Running, Starting, Stopped};
+use crate::protocol::AppState::{
+    self, Asleep, Draining, Frozen, Hibernated, Running, Starting, Stopped,
+};
 use crate::protocol::{Command, Lane};
 
 const SLEEP: Event = Event::Command(Command::Sleep { now: false });
@@ -110,6 +112,68 @@ fn a_frozen_app_lets_the_needed_one_freeze_but_not_stop() {
     assert_eq!(world.sites[1].starts, 1);
 }
 
+fn hibernating(idle_timeout: Duration) -> Settings {
+    Settings {
+        hibernate_after: Some(secs(10)),
+        ..idle_after(idle_timeout)
+    }
+}
+
+#[test]
+fn both_hibernate_under_an_open_pool_and_come_back_together() {
+    let mut world = linked([1000, 20].map(|it| hibernating(secs(it))), at_most(1));
+    use_once(&mut world, 0);
+    open_pool(&mut world);
+    after(secs(500), &mut world, &[Hibernated; 2]);
+    use_once(&mut world, 0);
+    assert!(!world.sites.iter().any(|site| site.app.is_on_disk()));
+    after(secs(2), &mut world, &[Running; 2]);
+    assert_eq!(world.sites[1].starts, 1);
+}
+
+#[test]
+fn a_hibernated_app_keeps_the_needed_one_only_by_its_connections() {
+    let settings = [hibernating(secs(1000)), idle_after(secs(60))];
+    let mut world = linked(settings, Limits::default());
+    use_once(&mut world, 0);
+    open_pool(&mut world);
+    after(secs(100), &mut world, &[Hibernated, Running]);
+    world.sites[1].hang_up(world.now);
+    after(secs(6), &mut world, &[Hibernated, Asleep]);
+    use_once(&mut world, 0);
+    assert!(world.sites[1].is_awake());
+    // Its own idle stop wakes nothing.
+    after(secs(1100), &mut world, &[Asleep; 2]);
+    assert_eq!(world.sites[1].starts, 2);
+}
+
+#[test]
+fn a_hibernated_app_stops_if_its_pool_holds_the_room_that_another_wants() {
+    let [db, other] = plain();
+    let mut world = linked([hibernating(secs(9000)), db, other], at_most(1));
+    use_once(&mut world, 0);
+    open_pool(&mut world);
+    after(secs(100), &mut world, &[Hibernated, Running, Asleep]);
+    use_once(&mut world, 2);
+    after(secs(5), &mut world, &[Asleep, Running, Starting]);
+    world.sites[1].hang_up(world.now);
+    after(secs(3), &mut world, &[Asleep, Asleep, Running]);
+}
+
+#[test]
+fn hibernated_apps_stop_in_order_with_no_memory_to_spare() {
+    for needed in [hibernating(secs(9000)), Settings::default()] {
+        let mut world = fleet([needed, hibernating(secs(9000))], Limits::default());
+        world.link(&[(1, 0)]);
+        (world.sites.iter_mut()).for_each(|site| site.server.memory = 100);
+        use_once(&mut world, 1);
+        world.run(secs(100));
+        world.machine.free_memory = 1;
+        (world.sites.iter_mut().rev()).for_each(|site| site.events.push_back(SLEEP));
+        after(secs(5), &mut world, &[Asleep; 2]);
+    }
+}
+
 #[test]
 fn a_needed_app_that_exits_is_started_again_but_not_one_that_was_put_to_sleep() {
     let mut world = linked(plain::<2>(), Limits::default());
@@ -184,6 +248,20 @@ fn the_memory_of_a_needed_app_does_not_keep_out_the_one_that_needs_it() {
     world.run(secs(1));
     use_once(&mut world, 0);
     after(Duration::ZERO, &mut world, &[Starting, Running]);
+}
+
+#[test]
+fn a_needed_app_that_was_refused_its_turn_starts_when_that_is_free() {
+    let gpu = Settings {
+        exclusive: Some("gpu".into()),
+        ..idle_after(secs(5))
+    };
+    let mut world = linked([Settings::default(), gpu.clone(), gpu], Limits::default());
+    world.connect_to(2, request(secs(100)));
+    world.run(secs(1));
+    use_once(&mut world, 0);
+    after(secs(90), &mut world, &[Running, Starting, Running]);
+    after(secs(20), &mut world, &[Running, Running, Asleep]);
 }
 
 #[test]

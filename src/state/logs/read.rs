@@ -16,6 +16,9 @@ use crate::state::StateFolder;
 
 /// `2027-01-02T09:43:31.000Z`
 const TIME_WIDTH: usize = 24;
+type Time = [u8; TIME_WIDTH];
+/// How much is read at a time in the search for a line.
+const PROBE: usize = 512;
 /// Shared among the logs that are merged.
 const BUFFERS: usize = 8 << 20;
 
@@ -25,6 +28,8 @@ pub struct LogReader {
     all: bool,
     known: BTreeSet<PathBuf>,
     cursors: Vec<Cursor>,
+    /// No earlier line is passed on.
+    since: Time,
 }
 
 impl LogReader {
@@ -36,12 +41,22 @@ impl LogReader {
             all: app.is_none(),
             known: BTreeSet::new(),
             cursors: vec![Cursor::new(first)],
+            since: Time::default(),
         }
     }
 
     /// `app` is any word that a user typed.
     pub fn has_log(folder: &StateFolder, app: &str) -> bool {
         !app.contains('/') && app_path(folder, app).exists()
+    }
+
+    /// Skips the lines from before `since`, by a binary search in each log.
+    pub fn skip_to(&mut self, since: SystemTime) -> io::Result<()> {
+        self.discover()?;
+        let latest = humantime::parse_rfc3339("9999-12-31T23:59:59Z").unwrap_or(since);
+        let text = humantime::format_rfc3339_millis(since.min(latest)).to_string();
+        self.since = time_of(text.as_bytes());
+        (self.cursors.iter_mut()).try_for_each(|cursor| cursor.skip_to(self.since))
     }
 
     /// Skips all but the last `count` lines of each log, reading from the end.
@@ -61,9 +76,12 @@ impl LogReader {
             cursor.mark_end()?;
             next.extend(cursor.next_time(block)?.map(|time| Reverse((time, index))));
         }
-        while let Some(Reverse((_, index))) = next.pop() {
+        while let Some(Reverse((time, index))) = next.pop() {
             let cursor = &mut self.cursors[index];
-            each(cursor.take_line())?;
+            let line = cursor.take_line();
+            if time >= self.since {
+                each(line)?;
+            }
             next.extend(cursor.next_time(block)?.map(|time| Reverse((time, index))));
         }
         Ok(())
@@ -170,22 +188,35 @@ impl Cursor {
         Ok(())
     }
 
+    fn skip_to(&mut self, since: Time) -> io::Result<()> {
+        for part in open_parts(&self.path)? {
+            let offset = first_line_since(&part, since)?;
+            self.passed = self.at.map(|(older, _)| older);
+            self.at = Some((part.id, offset));
+            if !whole_lines(&part, offset, PROBE)?.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     fn skip_to_last(&mut self, count: usize, block: usize) -> io::Result<()> {
-        let parts = open_parts(&self.path)?;
+        let parts = self.unread()?;
         let mut buffer = vec![0; block];
         // The wanted lines start after the newline that is `count` before the last one.
         let mut left = count;
-        for (index, part) in parts.iter().enumerate().rev() {
+        for (index, &(ref part, floor)) in parts.iter().enumerate().rev() {
             let mut end = part.length;
-            while end > 0 {
-                let start = end.saturating_sub(block as u64);
+            while end > floor {
+                let start = end.saturating_sub(block as u64).max(floor);
                 let read = part
                     .file
                     .read_at(&mut buffer[..(end - start) as usize], start)?;
                 for newline in memchr::memrchr_iter(b'\n', &buffer[..read]) {
                     if left == 0 {
                         self.at = Some((part.id, start + newline as u64 + 1));
-                        self.passed = parts[..index].last().map(|older| older.id);
+                        let older = parts[..index].last().map(|(older, _)| older.id);
+                        self.passed = older.or(self.passed);
                         return Ok(());
                     }
                     left -= 1;
@@ -197,13 +228,13 @@ impl Cursor {
     }
 
     /// The time of the next line, if there is one.
-    fn next_time(&mut self, block: usize) -> io::Result<Option<[u8; TIME_WIDTH]>> {
+    fn next_time(&mut self, block: usize) -> io::Result<Option<Time>> {
         if self.taken == self.lines.len() {
             self.taken = 0;
             self.lines = self.read_lines(block)?;
         }
         let rest = &self.lines[self.taken..];
-        Ok((!rest.is_empty()).then(|| rest.first_chunk().copied().unwrap_or_default()))
+        Ok((!rest.is_empty()).then(|| time_of(rest)))
     }
 
     fn take_line(&mut self) -> &[u8] {
@@ -233,6 +264,35 @@ impl Cursor {
     }
 }
 
+fn time_of(line: &[u8]) -> Time {
+    line.first_chunk().copied().unwrap_or_default()
+}
+
+/// The offset of the first whole line that is not older than `since`, or of the end of the last.
+fn first_line_since(part: &LogPart, since: Time) -> io::Result<u64> {
+    let line_at = |offset| {
+        let mut lines = whole_lines(part, offset, PROBE)?;
+        lines.truncate(memchr::memchr(b'\n', &lines).map_or(0, |end| end + 1));
+        io::Result::Ok(lines)
+    };
+    // A line begins at `low`, and those before it are older. None that begins at `high` or later is.
+    let (mut low, mut high) = (0, part.length);
+    while low < high {
+        let middle = low + (high - low) / 2;
+        let start = match middle == low {
+            true => low,
+            false => middle - 1 + line_at(middle - 1)?.len() as u64,
+        };
+        let line = line_at(start)?;
+        if !line.is_empty() && time_of(&line) < since {
+            low = start + line.len() as u64;
+        } else {
+            high = middle;
+        }
+    }
+    Ok(low)
+}
+
 fn whole_lines(part: &LogPart, offset: u64, mut size: usize) -> io::Result<Vec<u8>> {
     loop {
         let mut lines = vec![0; (part.length - offset).min(size as u64) as usize];
@@ -250,6 +310,7 @@ fn whole_lines(part: &LogPart, offset: u64, mut size: usize) -> io::Result<Vec<u
 mod tests {
     use std::fs;
     use std::io::Write;
+    use std::time::Duration;
 
     use super::*;
 
@@ -298,6 +359,38 @@ mod tests {
         assert_eq!(read(&mut reader), "4\n");
         fs::remove_file(&path).unwrap();
         assert_eq!(read(&mut reader), "");
+    }
+
+    #[test]
+    fn a_time_is_found_in_either_file_among_lines_of_any_length() {
+        let (_root, folder) = StateFolder::temporary();
+        let path = app_path(&folder, "web");
+        let time = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+        let line = |index: u64| {
+            let time = humantime::format_rfc3339_millis(time(1 + index / 2));
+            format!(
+                "{time} {}\n",
+                "x".repeat((index * index * 37 % 3000) as usize)
+            )
+        };
+        let lines = Vec::from_iter((0..40).map(line));
+        append(&older_path(&path), &lines[..21].concat());
+        append(
+            &path,
+            &(lines[21..].concat() + "1970-01-01T00:00:00.000Z unfinished"),
+        );
+        for (second, count) in (0..23).flat_map(|it| [0, 3, 30, 99].map(|count| (it, count))) {
+            let mut reader = LogReader::new(&folder, None);
+            reader.skip_to(time(second)).unwrap();
+            // What was skipped must not come back, even with no filter.
+            reader.since = Time::default();
+            reader.skip_to_last(count).unwrap();
+            let first = (2 * second.clamp(1, 21) as usize - 2).max(40 - count.min(40));
+            assert!(
+                read(&mut reader) == lines[first..].concat(),
+                "{second} {count}"
+            );
+        }
     }
 
     #[test]

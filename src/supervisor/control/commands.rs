@@ -1,14 +1,16 @@
 //! Carries out what a command asks of some apps, and answers each command when its wait is over.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use log::Level;
 
 use super::backlog::Backlog;
+use super::goal::{Goal, end_goal, goal};
 use super::progress::{self, ProgressLog};
 use super::socket::ControlSocket;
-use crate::config::{AppName, Handoff, human, nearest};
+use crate::config::{AppName, human, nearest};
 use crate::policy::Event;
 use crate::protocol::{AppState, Command, Reply};
 use crate::supervisor::app::{Listing, ManagedApp};
@@ -16,6 +18,7 @@ use crate::supervisor::apps::Apps;
 use crate::supervisor::context::Context;
 use crate::supervisor::engine::Engine;
 use crate::supervisor::events::{Milestone, Rejection};
+use crate::supervisor::history::WakeCause;
 use crate::supervisor::ids::AppId;
 use crate::supervisor::reactor::{Reactor, Timer};
 
@@ -51,20 +54,6 @@ struct Waiter {
     caller: usize,
     name: AppName,
     goal: Goal,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Goal {
-    /// That the policy has heard the order.
-    Heard,
-    /// That the instance with this serial, or a later one, is ready or has failed.
-    Start(u64),
-    /// That the instance with this serial, and every earlier one, has ended.
-    End(u64),
-    /// That the instance with this serial has hibernated, or cannot, or has ended.
-    Hibernation(u64),
-    /// That `offlineDelay` has passed, before the app is taken out of service.
-    Offline,
 }
 
 impl Commands {
@@ -107,12 +96,17 @@ impl Commands {
     }
 
     pub fn command(&mut self, caller: usize, command: Command, ids: &[AppId], engine: &mut Engine) {
-        let Engine { apps, cx, .. } = engine;
+        let Engine {
+            apps, arbiter, cx, ..
+        } = engine;
         if ids.is_empty() {
             return self.socket.reply(caller, &Reply::End, &mut cx.reactor);
         }
         self.wait(caller, Awaits::Apps(ids.len()), &mut cx.reactor);
         let named = |&id| Some((id, apps.get(id)?.bound.config.name.clone()));
+        // An app needs more apps than any of those, so it gets the command before them.
+        let mut ids = ids.to_vec();
+        ids.sort_by_cached_key(|&id| Reverse(arbiter.needs().needed_by(id).len()));
         let backlog = Backlog::new(caller, command, ids.iter().filter_map(named).collect());
         self.work_off(backlog, engine);
     }
@@ -196,8 +190,16 @@ impl Commands {
             Command::Sleep { .. } => {
                 self.cancel_starts(id, "was put to sleep before it was ready", cx)
             }
-            Command::Restart { .. } => cx.stats.clear_error(id),
+            Command::Restart { .. } => {
+                cx.stats.clear_error(id);
+                cx.wakes.expect(id, WakeCause::Named("zso restart"));
+            }
             Command::Wake | Command::WakeFor(_) => {
+                cx.wakes.expect(id, WakeCause::Named("zso wake"));
+                if let Command::WakeFor(time) = command {
+                    let line = format!("kept awake for {} (zso wake --for)", human(time));
+                    app.bound.log(Level::Info, line, cx);
+                }
                 let why = Err("was woken before it had hibernated".to_owned());
                 self.settle(id, |goal| matches!(goal, Goal::Hibernation(_)), &why, cx);
             }
@@ -441,48 +443,4 @@ impl Commands {
             (engine.cx.reactor).set_timer_within(Timer::Progress, PROGRESS_PERIOD);
         }
     }
-}
-
-/// What has to happen before the order is answered, or why it cannot be given.
-fn goal(command: Command, app: &ManagedApp, next_serial: u64) -> Result<Goal, String> {
-    let newest = app.newest_instance().map(|it| it.id().serial);
-    let in_service = app.policy.is_in_service();
-    Ok(match (command, app.state()) {
-        (Command::WakeFor(_), _) if app.bound.settings().handoff == Handoff::Connection => {
-            return Err(
-                "runs only while it has a connection, so it cannot be kept awake".to_owned(),
-            );
-        }
-        (Command::WakeFor(_), _) => return goal(Command::Wake, app, next_serial),
-        (Command::Wake | Command::Restart { .. }, _) if app.listing != Listing::Current => {
-            return Err("is being replaced by a reload; try again when that is done".to_owned());
-        }
-        (Command::Wake, _) if !in_service => {
-            return Err(format!(
-                "is out of service; `zso start {}` puts it back",
-                app.name()
-            ));
-        }
-        (Command::Hibernate, _) if !app.bound.settings().may_hibernate() => {
-            return Err(
-                "cannot hibernate under handoff \"connection\" or with a stopCommand".to_owned(),
-            );
-        }
-        (Command::Hibernate, _) if app.policy.is_on_disk() => Goal::Heard,
-        (Command::Hibernate, _) => newest.map_or(Goal::Heard, Goal::Hibernation),
-        (Command::Wake, AppState::Frozen | AppState::Hibernated) if app.policy.is_hibernating() => {
-            Goal::Start(newest.unwrap_or(next_serial))
-        }
-        (Command::Start, _)
-        | (Command::Wake, AppState::Running | AppState::Frozen)
-        | (Command::Restart { .. }, AppState::Asleep) => Goal::Heard,
-        (Command::Restart { .. }, _) if !in_service => Goal::Heard,
-        (Command::Wake, AppState::Starting) => Goal::Start(newest.unwrap_or(next_serial)),
-        (Command::Wake | Command::Restart { .. }, _) => Goal::Start(next_serial),
-        (Command::Stop { .. } | Command::Sleep { .. }, _) => end_goal(app),
-    })
-}
-
-fn end_goal(app: &ManagedApp) -> Goal {
-    (app.newest_instance()).map_or(Goal::Heard, |it| Goal::End(it.id().serial))
 }

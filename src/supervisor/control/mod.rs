@@ -3,6 +3,7 @@
 pub mod admin;
 mod backlog;
 pub mod commands;
+mod goal;
 pub mod progress;
 pub mod socket;
 pub mod status;

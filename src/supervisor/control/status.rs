@@ -14,7 +14,6 @@ use crate::supervisor::app::ManagedApp;
 use crate::supervisor::context::{Context, Finished, Requester};
 use crate::supervisor::engine::Engine;
 use crate::supervisor::ids::AppId;
-use crate::supervisor::instance::WakeCause;
 use crate::supervisor::observe::connections;
 use crate::supervisor::reactor::{Reactor, Timer};
 use crate::supervisor::sockets::observer::queries;
@@ -100,6 +99,7 @@ impl Snapshots {
             routes: None,
             replaced_program: None,
             upgrade_error: None,
+            saved_bytes: apps.iter().map(|app| app.saved_bytes).sum(),
             apps,
         };
         if trees.is_empty() {
@@ -186,10 +186,21 @@ impl PartialSnapshot {
                 Some(InstanceSnapshot { pid, state, share })
             });
         let stats = cx.stats.get(id);
+        let (history, listen) = (&stats.history, app.bound.addresses());
+        let woken_by = history.woken_by.as_ref().map(|it| it.describe(&listen));
+        let [asleep_seconds, awake_seconds] = cx.stats.times(id).map(|it| it.as_secs_f64());
+        let details = self.with_details.then(|| {
+            let dependents = arbiter.needs().dependents_of(id);
+            let dependents = Vec::from_iter(dependents.map(|it| apps.name(it.0)));
+            AppDetails {
+                woken_by: woken_by.clone(),
+                ..details(app, open + queued, &dependents, cx)
+            }
+        });
         self.apps.push(AppSnapshot {
             name: app.name().to_owned(),
             state: app.state(),
-            listen: app.bound.addresses(),
+            listen,
             pid: app.main_instance().and_then(|it| it.handle().pid(cx)),
             starts: stats.counters.get(Count::Starts),
             connections: stats.counters.get(Count::Connections),
@@ -197,29 +208,48 @@ impl PartialSnapshot {
             queued,
             memory_bytes: 0,
             hibernated_bytes: app.policy.hibernated_bytes(),
+            last_memory_bytes: history.last_bytes().max(app.policy.hibernated_bytes()),
+            saved_bytes: match app.state() {
+                AppState::Asleep => history.last_bytes(),
+                _ => app.policy.hibernated_bytes(),
+            },
+            asleep_seconds,
+            awake_seconds,
+            woken_by,
+            woken_at: (history.woken_at())
+                .map(|it| humantime::format_rfc3339_seconds(it).to_string()),
+            kept_awake_seconds: kept_for(app).map(|it| it.as_secs_f64()),
             breaker: app.policy.breaker(),
             last_stop: app.policy.last_stop(),
             last_error: stats.last_error.as_ref().map(|it| it.message.clone()),
             waiting_for: arbiter.waiting_for(app, apps),
             instances: both.collect(),
             counters: stats.counters.clone(),
-            details: self.with_details.then(|| details(app, open + queued, cx)),
+            details,
         });
     }
 }
 
-fn details(app: &ManagedApp, connections: u64, cx: &Context) -> AppDetails {
+/// What is left of `zso wake --for`, rounded up to seconds.
+fn kept_for(app: &ManagedApp) -> Option<Duration> {
+    let left = app.policy.kept_until()? - Instant::now();
+    Some(Duration::from_secs(left.as_secs_f64().ceil() as u64))
+}
+
+fn details(app: &ManagedApp, connections: u64, dependents: &[&str], cx: &Context) -> AppDetails {
     let (settings, instance, stats) = (
         app.bound.settings(),
         app.main_instance(),
         cx.stats.get(app.id()),
     );
-    let kept_awake_by = match settings.idle_timeout {
+    let kept_awake_by = match (kept_for(app), settings.idle_timeout) {
         _ if settings.keep_awake => "keepAwake".to_owned(),
+        (Some(left), _) => format!("zso wake --for, for another {}", human(left)),
+        _ if app.policy.is_held() => format!("being needed by {}", dependents.join(", ")),
         _ if connections > 0 => count(connections, "open connection"),
         _ if app.policy.is_busy() => "work of its own (busy)".to_owned(),
-        None => "having no idleTimeout".to_owned(),
-        Some(timeout) => format!(
+        (None, None) => "having no idleTimeout".to_owned(),
+        (None, Some(timeout)) => format!(
             "nothing; it sleeps {} after its last connection",
             human(timeout)
         ),
@@ -227,12 +257,7 @@ fn details(app: &ManagedApp, connections: u64, cx: &Context) -> AppDetails {
     let is_server = app.state() == AppState::Running && settings.handoff != Handoff::Connection;
     AppDetails {
         uptime_seconds: instance.map(|it| it.origin().began.elapsed().as_secs_f64()),
-        woken_by: instance.map(|it| match &it.origin().cause {
-            WakeCause::Command if settings.keep_awake => "keepAwake".to_owned(),
-            WakeCause::Command => "a command".to_owned(),
-            WakeCause::UnknownClient(_) => "a client".to_owned(),
-            WakeCause::Client(client) => client.clone(),
-        }),
+        woken_by: None,
         kept_awake_by: is_server.then_some(kept_awake_by),
         status: instance.and_then(|it| it.status()).map(str::to_owned),
         gave_way: (stats.gave_way.as_deref().filter(|_| instance.is_none())).map(str::to_owned),

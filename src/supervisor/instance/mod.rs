@@ -65,17 +65,8 @@ pub struct Instance {
 /// How it began.
 pub struct StartCause {
     pub began: Instant,
-    pub cause: WakeCause,
     /// A digest of what its `command` was started with, once it has been.
     pub fingerprint: Option<u64>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum WakeCause {
-    Command,
-    /// A client of the address with this index, who has yet to be looked up.
-    UnknownClient(usize),
-    Client(String),
 }
 
 /// How it gets its clients.
@@ -133,10 +124,6 @@ impl Instance {
 
     pub fn origin(&self) -> &StartCause {
         &self.origin
-    }
-
-    pub fn set_wake_cause(&mut self, cause: WakeCause) {
-        self.origin.cause = cause;
     }
 
     pub fn status(&self) -> Option<&str> {

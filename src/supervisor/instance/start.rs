@@ -9,7 +9,7 @@ use mio::Interest;
 use super::handle::Handle;
 use super::jobs::{FinishedJob, JobSpec, Jobs, Purpose};
 use super::output::Output;
-use super::{Delivery, EnvFile, Instance, StartCause, StopStage, WakeCause};
+use super::{Delivery, EnvFile, Instance, StartCause, StopStage};
 use crate::config::{Handoff, Hook, Ready};
 use crate::policy::{AcceptLimit, InstanceEvent};
 use crate::process::{Adopter, Exit, Launch, NotifySocket, endless_input, fingerprint};
@@ -32,12 +32,6 @@ impl Instance {
         jobs: &mut Jobs,
         cx: &mut Context,
     ) -> Instance {
-        let has_client = |listener: &crate::listen::Listener| {
-            Lane::BOTH
-                .iter()
-                .any(|&lane| listener.counters[lane].announced() > 0)
-        };
-        let address = app.listeners.iter().position(has_client);
         let mut instance = Instance {
             handle: Handle {
                 id,
@@ -46,7 +40,6 @@ impl Instance {
             },
             origin: StartCause {
                 began: Instant::now(),
-                cause: address.map_or(WakeCause::Command, WakeCause::UnknownClient),
                 fingerprint: None,
             },
             delivery: Delivery::Direct,

@@ -25,6 +25,7 @@ use crate::supervisor::apps::Apps;
 use crate::supervisor::context::{Context, Finished};
 use crate::supervisor::engine::Engine;
 use crate::supervisor::events::{Milestone, Rejection};
+use crate::supervisor::history::WakeCause;
 use crate::supervisor::ids::AppId;
 use crate::supervisor::sockets::bound_app::BoundApp;
 
@@ -125,6 +126,7 @@ impl Reloader {
             .map(|app| (app.id(), Listing::Removed))
             .collect();
         let (mut added, mut changed) = (0, 0);
+        let is_first_file = apps.iter().len() == 0;
         apps.reserve(plans.len());
         for plan in plans {
             let old = plan.predecessor.and_then(|id| apps.get_mut(id));
@@ -138,7 +140,10 @@ impl Reloader {
                 update(app, plan, cx);
                 arbiter.update(app, cx);
             } else if is_unblocked(&plan) {
-                install(plan, apps, cx);
+                let id = install(plan, apps, cx).id();
+                if !is_first_file {
+                    cx.stats.add(id);
+                }
             } else {
                 leaving.extend(plan.predecessor.map(|id| (id, Listing::Replaced)));
                 self.pending.push(plan);
@@ -293,6 +298,7 @@ fn update(
         app.bound
             .log(Level::Info, "what it is started with has changed", cx);
         cx.stats.clear_error(app.id());
+        cx.wakes.expect(app.id(), WakeCause::Named("a reload"));
         cx.events
             .post(app.id(), Event::Command(Command::Restart { now: false }));
     }
@@ -347,6 +353,8 @@ fn succeed(mut plan: AppPlan, apps: &mut Apps, cx: &mut Context) {
         stats
             .into_iter()
             .for_each(|stats| *cx.stats.get_mut(app.id()) = stats);
+    } else {
+        cx.stats.add(app.id());
     }
     cx.events
         .announce(Milestone::Installed(app.id(), was_awake));

@@ -15,7 +15,7 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct NeedRecord {
-    /// A user has told it to stop, and it has not been started since.
+    /// A user has told it to stop or hibernate, and it has not been started since.
     is_dismissed: bool,
     /// For how long it has had no process though it was needed.
     absence: Duration,
@@ -25,7 +25,7 @@ impl NeedRecord {
     pub fn on_event(&mut self, event: &Event) {
         self.is_dismissed |= matches!(
             event,
-            Event::Command(Command::Sleep { .. } | Command::Stop { .. })
+            Event::Command(Command::Sleep { .. } | Command::Stop { .. } | Command::Hibernate)
                 | Event::Shutdown(_)
                 | Event::WindDown(_)
         );
@@ -52,7 +52,11 @@ impl Audit {
             let is_needed = dependents.iter().any(|it| is_serving(it));
             let is_frozen =
                 site.processes.0.iter().flatten().any(|it| it.frozen) && !site.app.is_hibernating();
-            self.forbid(app, is_needed && is_frozen, "it stood still while needed");
+            self.forbid(
+                app,
+                is_needed && is_frozen && !self.needs[app].is_dismissed,
+                "it stood still while needed",
+            );
             let is_limited = fleet
                 .blocked_by(app)
                 .is_some_and(|it| !matches!(it, BlockedBy::Holder(_)));
@@ -71,10 +75,11 @@ impl Audit {
                 || site.settings.handoff == Handoff::Connection
                 || site.app.breaker() != BreakerState::Closed
                 || fleet.blocked_by(app).is_some();
-            record.absence = match is_missed && !site.is_awake() && !is_excused {
-                true => record.absence + (span.end - span.start),
-                false => Duration::ZERO,
-            };
+            record.absence =
+                match is_missed && (!site.is_awake() || site.app.is_on_disk()) && !is_excused {
+                    true => record.absence + (span.end - span.start),
+                    false => Duration::ZERO,
+                };
             let is_absent = record.absence > LONGEST_ABSENCE;
             self.forbid(app, is_absent, "it slept while needed");
         }
@@ -87,7 +92,9 @@ impl Audit {
         decision: FleetDecision<usize>,
     ) {
         if let FleetDecision::Yield { app, to, .. } = decision {
-            let is_in_use = |&it: &usize| Some(it) == to || sites[it].is_awake();
+            let is_in_use = |&it: &usize| {
+                Some(it) == to || sites[it].is_awake() && !sites[it].app.is_hibernating()
+            };
             let mut in_use = (0..sites.len()).filter(is_in_use);
             let is_needed = in_use.any(|it| fleet.needs.needed_by(it).contains(&app));
             self.forbid(app, is_needed, "it was asked for its room while needed");

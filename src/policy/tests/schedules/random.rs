@@ -135,6 +135,7 @@ pub fn any_request(dice: &mut Rng) -> Request {
             dice,
             &[Reply::AtTheEnd, Reply::Early, Reply::Streamed(period)],
         ),
+        is_pooled: dice.u32(..6) == 0,
         job: sometimes(dice, 6, span).unwrap_or_default(),
         ..Request::default()
     };

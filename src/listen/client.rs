@@ -1,0 +1,158 @@
+//! Finds out who a listener's client is, without accepting it. Only `ClientQuery::of` is quick
+//! enough for the loop.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+use netlink_packet_sock_diag::constants::IPPROTO_UDP;
+use netlink_packet_sock_diag::inet::StateFlags;
+use nix::sys::socket::{MsgFlags, SockaddrStorage, recvmsg};
+use procfs::process::{FDTarget, Process};
+
+use super::diag::{Diag, FarEnd, Peer, SocketInfo, every_family, is_local};
+use super::listener::Listener;
+use super::table::{SocketQuery, SocketTable};
+use crate::config::Address;
+use crate::protocol::Lane;
+use crate::sys::socket::inode;
+
+/// How many of a listener's connections are considered. One may be zso's own probe.
+const CANDIDATES: usize = 3;
+
+/// Where to look for the first client of a listener.
+pub enum ClientQuery {
+    Tcp(SocketAddr),
+    /// The inodes of its lanes.
+    Unix(Vec<u64>),
+    Udp {
+        local: SocketAddr,
+        sender: SocketAddr,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct Client {
+    /// `None` on a Unix socket.
+    pub address: Option<SocketAddr>,
+    /// The pid and the name, if it is on this machine and zso may look into it.
+    pub process: Option<(u32, String)>,
+}
+
+impl ClientQuery {
+    pub fn of(listener: &Listener) -> Option<ClientQuery> {
+        let mut lanes = Lane::BOTH.into_iter().filter_map(|it| listener.socket(it));
+        match listener.address() {
+            Address::Tcp(address) => Some(ClientQuery::Tcp(address)),
+            Address::Unix(_) => Some(ClientQuery::Unix(lanes.map(inode).collect())),
+            Address::Udp(local) => lanes.find_map(|socket| {
+                let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+                let from = recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut [], None, flags);
+                let from = from.ok()?.address?;
+                let sender = (from.as_sockaddr_in().map(|&it| SocketAddr::from(it)))
+                    .or_else(|| Some((*from.as_sockaddr_in6()?).into()))?;
+                let sender = SocketAddr::new(sender.ip().to_canonical(), sender.port());
+                Some(ClientQuery::Udp { local, sender })
+            }),
+        }
+    }
+
+    fn listing(&self) -> Option<SocketQuery> {
+        match self {
+            ClientQuery::Tcp(address) => Some(SocketQuery::tcp(*address)),
+            ClientQuery::Unix(_) => Some(SocketQuery::Unix),
+            ClientQuery::Udp { .. } => None,
+        }
+    }
+
+    /// The clients' addresses and sockets, the oldest first.
+    fn candidates(&self, table: &SocketTable, diag: &Diag) -> Vec<(Option<SocketAddr>, FarEnd)> {
+        let ends = |seen: &SocketInfo| match seen.peer {
+            Some(Peer::Inet(peer)) => (Some(peer), diag.far_end(seen)),
+            Some(Peer::Unix(_)) | None => (None, diag.far_end(seen)),
+        };
+        match self {
+            ClientQuery::Tcp(address) => {
+                let mut live = table.tcp(*address);
+                live.retain(|seen| seen.is_live);
+                // Those of a needing app's pool have been accepted long ago.
+                live.sort_by_key(|seen| (seen.inode != 0, Reverse(seen.connection.silent)));
+                live.iter().take(CANDIDATES).map(ends).collect()
+            }
+            ClientQuery::Unix(lanes) => {
+                let queues = lanes.iter().flat_map(|&it| diag.unix_queue(it as u32));
+                let queued = queues.flatten().map(|end| (None, end));
+                let accepted = table.unix(lanes);
+                (queued.chain(accepted.iter().map(ends)).take(CANDIDATES)).collect()
+            }
+            &ClientQuery::Udp { local, sender } => {
+                let mut end = FarEnd::Unknown;
+                for any in every_family(sender.port())
+                    .into_iter()
+                    .filter(|_| is_local(local, sender))
+                {
+                    let _ = diag.inet(IPPROTO_UDP, any, StateFlags::all(), |socket| {
+                        let ip = socket.header.socket_id.source_address.to_canonical();
+                        if ip.is_unspecified() || ip == sender.ip() {
+                            end = FarEnd::Held(socket.header.inode.into());
+                        }
+                    });
+                }
+                vec![(Some(sender), end)]
+            }
+        }
+    }
+}
+
+/// One for each query. A client that has gone is not found.
+pub fn find_clients(queries: &[ClientQuery]) -> Vec<Client> {
+    let Ok(diag) = Diag::open() else {
+        return queries.iter().map(|_| Client::default()).collect();
+    };
+    let listings = queries.iter().filter_map(ClientQuery::listing).collect();
+    let table = SocketTable::read(listings, &diag).unwrap_or_default();
+    let candidates = Vec::from_iter(queries.iter().map(|it| it.candidates(&table, &diag)));
+    let held = |end: FarEnd| match end {
+        FarEnd::Held(inode) => Some(inode),
+        FarEnd::Closed | FarEnd::Unknown => None,
+    };
+    let owners = owners(
+        candidates
+            .iter()
+            .flatten()
+            .filter_map(|it| held(it.1))
+            .collect(),
+    );
+    let owner = |end| owners.get(&held(end)?);
+    let choose = |candidates: &Vec<(_, FarEnd)>| {
+        let is_other = |it: &&(_, FarEnd)| it.1 == FarEnd::Unknown || owner(it.1).is_some();
+        let &(address, end) = candidates.iter().find(is_other).or(candidates.first())?;
+        let process = owner(end).cloned();
+        Some(Client { address, process })
+    };
+    (candidates.iter().map(|it| choose(it).unwrap_or_default())).collect()
+}
+
+/// The processes, other than zso, that have these sockets. The newest are asked first, since many
+/// a client was started for its one request.
+fn owners(mut wanted: HashSet<u64>) -> HashMap<u64, (u32, String)> {
+    let entries = (!wanted.is_empty()).then(|| std::fs::read_dir("/proc").ok());
+    let entries = entries.flatten().into_iter().flatten().flatten();
+    let mut pids = Vec::from_iter(entries.filter_map(|it| it.file_name().to_str()?.parse().ok()));
+    pids.retain(|&pid| pid != std::process::id());
+    let mut owners = HashMap::new();
+    while let Some(pid) = pids.pop().filter(|_| !wanted.is_empty()) {
+        let Ok(process) = Process::new(pid as i32) else {
+            continue;
+        };
+        for descriptor in process.fd().into_iter().flatten().flatten() {
+            if let FDTarget::Socket(inode) = descriptor.target
+                && wanted.remove(&inode)
+            {
+                owners.extend(process.stat().map(|stat| (inode, (pid, stat.comm))));
+            }
+        }
+    }
+    owners
+}
