@@ -84,6 +84,7 @@ impl Lifecycle {
             (false, true)
                 if urgent
                     && staying.is_none()
+                    && !self.all().any(InstancePolicy::may_return_from_idle_stop)
                     && overlaps(cx.settings)
                     && !cx.settings.delays_clients_until_ready() =>
             {

@@ -51,6 +51,11 @@ impl InstancePolicy {
         }
     }
 
+    /// Whether a client would still call its stop off.
+    pub fn may_return_from_idle_stop(&self) -> bool {
+        self.is_leaving() && !self.is_stopping() && self.mode() == StopMode::IfIdle
+    }
+
     /// Whether others must be told before it stops getting clients, and have not been.
     pub fn owes_announcement(&self, settings: &Settings) -> bool {
         let is_alive = self
