@@ -350,3 +350,21 @@ fn an_app_that_winds_down_is_started_again_for_a_new_client() {
     world.run(secs(1));
     assert_eq!(served(&world, client).0, 2);
 }
+
+#[test]
+fn a_client_during_an_idle_stop_leaves_no_second_instance_under_overlap() {
+    for delay in (800..1400).step_by(20) {
+        let settings = Settings {
+            overlap: true,
+            ..super::idle_after(secs(1))
+        };
+        let mut world = running(settings, server());
+        world.run(ms(delay));
+        // Its handshake holds the stop up.
+        world.connect(super::distant(ms(450)));
+        world.run(ms(250));
+        world.connect(request(ms(1)));
+        world.run(secs(10));
+        assert!(!world.is_awake(), "{delay}");
+    }
+}
