@@ -11,7 +11,8 @@ use crate::config::{self, Config, Flags};
 use crate::protocol::{Reply, Request};
 use crate::state::{ConfigSource, Lock, RunMode, text};
 use crate::supervisor::{
-    ACCEPTANCE, Handover, Invocation, PassedSockets, Predecessor, Program, Startup, rehearse,
+    ACCEPTANCE, Handover, Invocation, PassedSockets, Predecessor, Program, Startup, Unapplied,
+    check_start,
 };
 
 type FlagParser = fn(&[OsString]) -> Result<Flags>;
@@ -55,7 +56,7 @@ fn load(handover: &Handover, flags_in: FlagParser) -> Result<Config> {
         ConfigSource::File(_) => target::load(&folder)?.ok_or_else(target::no_file)?,
         ConfigSource::Flags(dir) => config::from_flags(&flags_in(&handover.arguments)?, dir)?,
     };
-    rehearse(config.clone(), &handover.addresses, &folder)?;
+    check_start(config.clone(), &handover.addresses, &folder)?;
     Ok(config)
 }
 
@@ -85,12 +86,13 @@ fn take_over(
     let error = failure.or(handover.error);
     let predecessor = Some(Predecessor {
         sockets,
-        out_of_service: handover.out_of_service,
+        unapplied: Unapplied {
+            addresses: handover.addresses,
+            out_of_service: handover.out_of_service,
+        },
         error: error.clone(),
         awaits_reload,
     });
-    // This function lasts as long as the supervisor.
-    drop(handover.addresses);
     let launched = launch_with(
         lock,
         config,

@@ -43,7 +43,7 @@ use signal_hook_mio::v1_0::Signals;
 
 pub use self::startup::{Predecessor, Startup};
 pub use self::upgrade::{
-    ACCEPTANCE, Handover, Invocation, PassedSockets, Program, Successor, rehearse,
+    ACCEPTANCE, Handover, Invocation, PassedSockets, Program, Successor, Unapplied, check_start,
 };
 
 use self::conns::fallback;
@@ -78,8 +78,6 @@ pub struct Supervisor {
     reloader: Reloader,
     shutdown: Shutdown,
     upgrade: Upgrade,
-    /// It has no apps, and holds the sockets of an upgrade until the file is good again.
-    awaits_reload: bool,
     systemd: Option<Systemd>,
     signals: Signals,
     /// zso was started from a terminal.
@@ -438,11 +436,11 @@ impl Supervisor {
     }
 
     fn reload(&mut self, resolved: Resolved) -> Result<(), Rejection> {
-        if self.awaits_reload {
-            self.close_unwanted_sockets(&resolved.config.apps);
+        match self.upgrade.unapplied {
+            Some(_) => self.resume(resolved)?,
+            None => self.apply(resolved)?,
         }
-        self.apply(resolved)?;
-        (self.awaits_reload, self.upgrade.error) = (false, None);
+        self.upgrade.error = None;
         Ok(())
     }
 

@@ -13,14 +13,15 @@ use super::control::admin::AdminPorts;
 use super::control::commands::Commands;
 use super::control::status::Snapshots;
 use super::engine::Engine;
+use super::events::Rejection;
 use super::reactor::Io;
 use super::reload::apply::Reloader;
-use super::reload::read::resolve;
+use super::reload::read::{Resolved, resolve};
 use super::shutdown::Shutdown;
 use super::state_dir::StateDir;
 use super::systemd::Systemd;
 use super::trim::TrimState;
-use super::upgrade::{PassedSockets, Program, SIGNALS, Upgrade};
+use super::upgrade::{PassedSockets, Program, SIGNALS, Unapplied, Upgrade, rehearse};
 use super::{Supervisor, has_terminal};
 use crate::config::{AppConfig, Config};
 use crate::listen::{self, InheritedSockets};
@@ -40,7 +41,7 @@ pub struct Startup {
 #[derive(Default)]
 pub struct Predecessor {
     pub sockets: PassedSockets,
-    pub out_of_service: Vec<String>,
+    pub unapplied: Unapplied,
     pub error: Option<String>,
     /// The file has gone bad since its check, so the sockets are only held, for a reload.
     pub awaits_reload: bool,
@@ -92,24 +93,15 @@ impl Supervisor {
             reloader: Reloader::new(inherited),
             shutdown: Shutdown::default(),
             upgrade: Upgrade::new(program, predecessor.error),
-            awaits_reload: predecessor.awaits_reload,
             systemd,
             signals,
             had_terminal: has_terminal() == Some(true),
             trim: TrimState::AfterReload,
         };
-        if !supervisor.awaits_reload {
-            supervisor.close_unwanted_sockets(&config.apps);
-        }
-        supervisor.apply(resolve(config)?)?;
-        let Engine { apps, cx, .. } = &mut supervisor.engine;
-        for app in predecessor
-            .out_of_service
-            .iter()
-            .filter_map(|it| apps.by_name(it))
-        {
-            cx.events
-                .post(app.id(), Event::Command(Command::Stop { now: true }));
+        supervisor.upgrade.unapplied = Some(predecessor.unapplied);
+        match predecessor.awaits_reload {
+            true => supervisor.apply(resolve(config)?)?,
+            false => supervisor.apply_first(resolve(config)?)?,
         }
         supervisor.reloader.routes.write_now();
         match supervisor.reloader.routes.error() {
@@ -119,8 +111,34 @@ impl Supervisor {
         }
     }
 
+    /// Applies the first good file after an upgrade that has found a bad one.
+    pub(super) fn resume(&mut self, resolved: Resolved) -> Result<(), Rejection> {
+        if let Some(unapplied) = &self.upgrade.unapplied {
+            // A plan that fails would close the lanes that it has taken.
+            let folder = self.engine.cx.state_dir.folder();
+            rehearse(&resolved, &unapplied.addresses, folder).map_err(Rejection::Failed)?;
+        }
+        self.apply_first(resolved)
+    }
+
+    fn apply_first(&mut self, resolved: Resolved) -> Result<(), Rejection> {
+        self.close_unwanted_sockets(&resolved.config.apps);
+        self.apply(resolved)?;
+        let stopped = self
+            .upgrade
+            .unapplied
+            .take()
+            .unwrap_or_default()
+            .out_of_service;
+        let Engine { apps, cx, .. } = &mut self.engine;
+        for app in stopped.iter().filter_map(|name| apps.by_name(name)) {
+            (cx.events).post(app.id(), Event::Command(Command::Stop { now: true }));
+        }
+        Ok(())
+    }
+
     /// Inherited lanes that the file no longer has may be in the way of new sockets.
-    pub(super) fn close_unwanted_sockets(&mut self, apps: &[AppConfig]) {
+    fn close_unwanted_sockets(&mut self, apps: &[AppConfig]) {
         let cx = &self.engine.cx;
         let paths = self.reloader.inherited.prune(apps, cx.store.as_deref());
         if cx

@@ -206,6 +206,11 @@ fn the_sockets_stay_open_if_the_program_or_the_file_goes_bad_after_the_check() {
     failure.complains(&["zso reload", "invalid TOML"]);
     let client = web.send("/");
     project.zso("reload").exits(2);
+    let taken = project.address();
+    let _stranger = TcpListener::bind(taken.to_string()).unwrap();
+    let clashing = format!("[apps.other]\ncommand = 'true'\nlisten = '{taken}'");
+    project.declare("test-server", &web, &clashing);
+    project.zso("reload").exits(1).complains(&["in use"]);
     holds_for(0.2, "the client waits", || client.is_silent());
     project.declare("test-server", &web, "");
     project.zso("reload").succeeds();

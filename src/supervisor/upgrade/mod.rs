@@ -14,7 +14,7 @@ use signal_hook_mio::v1_0::Signals;
 
 pub use handover::{ACCEPTANCE, Handover, Invocation, PassedSockets, SIGNALS, Successor};
 pub use program::Program;
-pub use rehearsal::rehearse;
+pub use rehearsal::{check_start, rehearse};
 
 use self::program::FileVersion;
 use super::apps::Apps;
@@ -39,6 +39,15 @@ pub struct Upgrade {
     checked: Option<FileVersion>,
     /// What went wrong in the upgrade that started this program.
     pub error: Option<String>,
+    /// Until this program has applied a file.
+    pub unapplied: Option<Unapplied>,
+}
+
+/// What a handover says of the apps of the last program.
+#[derive(Default)]
+pub struct Unapplied {
+    pub addresses: Vec<String>,
+    pub out_of_service: Vec<String>,
 }
 
 enum Stage {
@@ -57,6 +66,7 @@ impl Upgrade {
             callers: Vec::new(),
             checked: None,
             error,
+            unapplied: None,
         }
     }
 
@@ -108,11 +118,13 @@ impl Upgrade {
     }
 
     fn handover(&self, cx: &Context) -> Handover {
-        Handover::new(
-            &self.program.path,
-            cx.state_dir.folder(),
-            cx.logs.is_foreground(),
-        )
+        let (folder, is_foreground) = (cx.state_dir.folder(), cx.logs.is_foreground());
+        let mut handover = Handover::new(&self.program.path, folder, is_foreground);
+        if let Some(unapplied) = &self.unapplied {
+            handover.addresses = unapplied.addresses.clone();
+            handover.out_of_service = unapplied.out_of_service.clone();
+        }
+        handover
     }
 
     fn start_check(
@@ -122,7 +134,7 @@ impl Upgrade {
     ) -> std::io::Result<Subprocess> {
         let Engine { apps, cx, .. } = engine;
         let mut handover = self.handover(cx);
-        handover.addresses = held_addresses(apps, admin);
+        handover.addresses.extend(held_addresses(apps, admin));
         self.checked = FileVersion::of(&self.program.path);
         let argv = vec![self.program.path.display().to_string(), "check".to_owned()];
         let mut launch = Launch::as_supervisor(argv, "/".as_ref());
@@ -214,7 +226,7 @@ impl Upgrade {
         signals: Signals,
     ) -> Successor {
         let mut handover = self.handover(&cx);
-        handover.addresses = held_addresses(&apps, &admin);
+        handover.addresses.extend(held_addresses(&apps, &admin));
         let mut sockets = Vec::from_iter(inherited.into_descriptors());
         for app in apps.iter_mut() {
             if !app.policy.is_in_service() || app.is_going_offline {

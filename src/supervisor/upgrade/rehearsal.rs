@@ -11,9 +11,13 @@ use crate::listen::{Diag, Listener, own_port, why_not_bound};
 use crate::state::StateFolder;
 use crate::supervisor::reload::read::{Resolved, resolve};
 
+pub fn check_start(config: Config, held: &[String], folder: &StateFolder) -> anyhow::Result<()> {
+    rehearse(&resolve(config)?, held, folder)
+}
+
 /// Binds and closes each address that is not among those `held`.
-pub fn rehearse(config: Config, held: &[String], folder: &StateFolder) -> anyhow::Result<()> {
-    let Resolved { config, lookups } = resolve(config)?;
+pub fn rehearse(resolved: &Resolved, held: &[String], folder: &StateFolder) -> anyhow::Result<()> {
+    let Resolved { config, lookups } = resolved;
     let dir = File::open(folder.path()).context("cannot open the state folder")?;
     let (dir, diag) = (Rc::new(dir.into()), Diag::open()?);
     let ports: HashSet<u16> = (held.iter())
