@@ -40,4 +40,5 @@ mod super_servers;
 mod systemd;
 mod terminal;
 mod timer;
+mod upgrade;
 mod waits;

@@ -11,7 +11,7 @@ use crate::rig::{
 };
 
 #[track_caller]
-fn start(project: &Project) -> Manager<'_> {
+pub fn start(project: &Project) -> Manager<'_> {
     let systemd = Manager::boot(project, "zso.service");
     systemd.systemctl("start zso").succeeds();
     systemd
@@ -19,7 +19,7 @@ fn start(project: &Project) -> Manager<'_> {
 
 /// The example socket unit with another address, started.
 #[track_caller]
-fn with_socket_unit<'a>(project: &'a Project, address: &Address) -> Manager<'a> {
+pub fn with_socket_unit<'a>(project: &'a Project, address: &Address) -> Manager<'a> {
     let systemd = Manager::boot(project, "zso.service");
     let address = address.to_string().replace("unix:", "");
     systemd.add(
@@ -30,7 +30,7 @@ fn with_socket_unit<'a>(project: &'a Project, address: &Address) -> Manager<'a> 
     systemd
 }
 
-fn declare_server(project: &Project, address: &Address, keys: &str) {
+pub fn declare_server(project: &Project, address: &Address, keys: &str) {
     project.declare(&format!("test-server --bind {address}"), address, keys);
 }
 
@@ -224,31 +224,6 @@ fn restart_under_load(project: &Project, systemd: &Manager<'_>, web: &Address) {
                 .any(|name| text.starts_with(name))
     });
     assert_eq!(troubles.collect::<Vec<_>>(), []);
-}
-
-#[test]
-fn an_upgrade_keeps_the_service_and_what_systemd_holds_for_it() {
-    for has_socket_unit in [false, true] {
-        for (project, web) in Project::of_each_transport() {
-            declare_server(&project, &web, "");
-            let systemd = match has_socket_unit {
-                true => with_socket_unit(&project, &web),
-                false => start(&project),
-            };
-            let flood = Load::steady(2).against(&web);
-            flood.let_pass(20);
-            let pid = project.supervisor();
-            for _ in 0..2 {
-                project.zso("upgrade").succeeds();
-                flood.let_pass(20);
-            }
-            assert_eq!(systemd.show("MainPID"), pid.to_string());
-            assert_eq!(systemd.show("SubState"), "running");
-            systemd.systemctl("restart zso").succeeds();
-            flood.let_pass(20);
-            flood.stop();
-        }
-    }
 }
 
 #[test]
