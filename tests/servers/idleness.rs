@@ -69,10 +69,11 @@ fn etcd_sleeps_though_it_is_connected_to_itself() {
          --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer} \
          --initial-cluster default=http://{peer}"
     );
-    // On arm64, etcd 3.4 starts only with this variable.
+    // On TERM its gateway connects again, sends and closes, and only a race tells that from a
+    // client's message. On arm64, etcd 3.4 starts only with the variable.
     site.start(
         &command,
-        "idleTimeout = 1\nenv.ETCD_UNSUPPORTED_ARCH = 'arm64'",
+        "idleTimeout = 1\nstopSignal = 'KILL'\nenv.ETCD_UNSUPPORTED_ARCH = 'arm64'",
     );
     let call =
         |method, json| site.output_of(&format!("curl -fsS -d '{json}' {web}/v3/kv/{method}"));

@@ -33,6 +33,15 @@ pub struct Limits {
     pub max_starting: Option<NonZeroU32>,
 }
 
+impl Limits {
+    /// Whether an app that runs may have to give way.
+    pub fn caps_running_apps(&self) -> bool {
+        self.max_running.is_some()
+            || self.memory.or(self.min_free_memory).is_some()
+            || self.max_load.is_some()
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from) as u32;

@@ -94,11 +94,27 @@ struct Member<Id> {
     asked_at: Option<Instant>,
 }
 
+impl<Id> Member<Id> {
+    fn simply_runs(&self) -> bool {
+        let summary = &self.summary;
+        summary.staying
+            && !summary.ends_turn
+            && matches!(summary.residence, Residence::InMemory | Residence::OnDisk)
+            && summary.starting_since.is_none()
+            && summary.start_request.is_none()
+            && summary.lease_state.is_none()
+            && self.settings.exclusive.is_none()
+    }
+}
+
 pub struct Fleet<Id> {
     pub limits: Limits,
     pub self_preservation: SelfPreservation,
     pub needs: Needs<Id>,
     members: BTreeMap<Id, Member<Id>>,
+    /// The apps that no decision can concern. They are kept apart so that a decision costs the
+    /// same however many apps simply run.
+    bystanders: BTreeMap<Id, Member<Id>>,
     /// Something has changed that may call for a decision.
     changed: bool,
     review_at: Option<Instant>,
@@ -121,6 +137,7 @@ impl<Id: Copy + Ord> Fleet<Id> {
             self_preservation,
             needs: Needs::default(),
             members: BTreeMap::new(),
+            bystanders: BTreeMap::new(),
             changed: false,
             review_at: None,
             machine: None,
@@ -133,7 +150,7 @@ impl<Id: Copy + Ord> Fleet<Id> {
     }
 
     pub fn update(&mut self, app: Id, summary: AppSummary, settings: &Arc<Settings>) {
-        let member = self.members.get_mut(&app);
+        let member = (self.members.remove(&app)).or_else(|| self.bystanders.remove(&app));
         // A running app's clients come all the time, and call for no decision.
         let essence = |summary: AppSummary| {
             (
@@ -147,29 +164,27 @@ impl<Id: Copy + Ord> Fleet<Id> {
         let old = member.as_ref().map(|member| member.summary);
         self.changed |= essence(old.unwrap_or_default()) != essence(summary);
         if summary == AppSummary::default() {
-            self.members.remove(&app);
-        } else if let Some(member) = member {
-            member.summary = summary;
-            member.blocked_by.take_if(|blocked_by| match blocked_by {
-                BlockedBy::Stops => !matches!(summary.residence, Residence::AwaitsStop { .. }),
-                _ => summary.start_request.is_none(),
-            });
-            if !Arc::ptr_eq(&member.settings, settings) {
-                member.settings = settings.clone();
-            }
-        } else {
-            let member = Member {
-                summary,
-                settings: settings.clone(),
-                blocked_by: None,
-                asked_at: None,
-            };
-            self.members.insert(app, member);
+            return;
         }
+        let (blocked_by, asked_at) = member.map_or((None, None), |it| (it.blocked_by, it.asked_at));
+        let member = Member {
+            summary,
+            settings: settings.clone(),
+            blocked_by: blocked_by.filter(|blocked_by| match blocked_by {
+                BlockedBy::Stops => matches!(summary.residence, Residence::AwaitsStop { .. }),
+                _ => summary.start_request.is_some(),
+            }),
+            asked_at,
+        };
+        match self.limits.caps_running_apps() || !member.simply_runs() {
+            true => self.members.insert(app, member),
+            false => self.bystanders.insert(app, member),
+        };
     }
 
     /// The limits have changed.
     pub fn review(&mut self) {
+        self.members.append(&mut self.bystanders);
         self.changed = true;
     }
 

@@ -160,6 +160,12 @@ impl Instance {
         cx.processes.tracker.tree(self.tags())
     }
 
+    /// Lacks those that have been orphaned since any tree was last listed. To find them, the
+    /// kernel would list the first processes of all apps.
+    fn known_tree(&self, cx: &Context) -> Tree {
+        cx.processes.tracker.roots(self.tags()).with_descendants()
+    }
+
     pub fn on_output(&mut self, app: &mut BoundApp, cx: &mut Context) {
         self.output.on_ready(Io::Output(app.id), cx);
         if self.output.take_match() {

@@ -22,7 +22,10 @@ impl Instance {
         let mut all = true;
         if self.is_direct() {
             let has_stopped = self.stop.suspended.is_suspended();
-            let tree = self.tree(cx);
+            let tree = match has_stopped && !self.stop.suspended.is_empty() {
+                true => self.tree(cx),
+                false => self.known_tree(cx),
+            };
             all = has_stopped && tree == self.stop.suspended;
             if !all {
                 tree.suspend();
@@ -65,7 +68,10 @@ impl Instance {
             }
             (Some(_), StopStage::Asking) => {}
             (Some(_) | None, _) => {
-                let tree = self.tree(cx);
+                let tree = match self.stop.suspended.is_empty() {
+                    true => self.tree(cx),
+                    false => self.known_tree(cx),
+                };
                 let roots = cx.processes.tracker.roots(self.tags());
                 let first = match stage {
                     StopStage::NotAsked => roots.clone(),
