@@ -91,6 +91,8 @@ pub struct Adopter {
     /// See [`BindEvent::NeedsOtherFamily`].
     postponed: Option<Call>,
     shown: Habits<bool>,
+    /// The decoy that the first offer's descriptor is about to need.
+    spare: Option<Socket>,
 }
 
 /// The socket that an app is binding.
@@ -157,7 +159,16 @@ impl Adopter {
             misfit: None,
             postponed: None,
             shown: Habits::default(),
+            spare: None,
         }
+    }
+
+    /// Does what a `bind` will need while the process is still being executed. Most of the cost of
+    /// /proc is in the first look at a process.
+    pub fn prepare(&mut self, process: Pid, offers: &[Offer<'_>]) {
+        self.spare = offers.first().and_then(|offer| offer.stand_in(false).ok());
+        inspect::sockets_and_epolls(process, -1);
+        let _ = inspect::descriptor_flags(process, FIRST_INHERITED);
     }
 
     /// Of the habits that the filter was made for.
@@ -366,18 +377,16 @@ impl Adopter {
         let descriptors = Descriptors::read(&self.calls, call, own.fd);
         // An app may also serve what it has inherited, and with another protocol. Later on, a
         // copy may be one that an earlier `bind` has got.
-        let earlier = self.adoption(grant.offer);
-        let is_inherited = |fd| {
-            earlier.is_none_or(|it| fd != it.fd && fd == FIRST_INHERITED + grant.offer as RawFd)
-        };
+        let earlier = self.adoption(grant.offer).map(|it| it.fd);
+        let is_inherited =
+            |fd| earlier.is_none_or(|it| fd != it && fd == FIRST_INHERITED + grant.offer as RawFd);
         let is_spare =
             |&fd: &RawFd| binder.is_starting && is_inherited(fd) || Some(fd) == displaced;
         for fd in descriptors.of(inode(offer.socket)).filter(is_spare) {
-            let is_ipv6 = offer.inet().is_some_and(|it| it.is_ipv6()) != (Some(fd) == displaced);
+            let is_displaced = Some(fd) == displaced;
+            let spare = self.spare.take_if(|_| grant.offer == 0 && !is_displaced);
             // Without a loopback address there is no decoy, and few apps need one.
-            if let Ok(decoy) = decoy(is_ipv6, offer.address.is_udp())
-                && (offer.address.is_udp() || decoy.listen(1).is_ok())
-            {
+            if let Some(decoy) = spare.or_else(|| offer.stand_in(is_displaced).ok()) {
                 descriptors.replace(fd, decoy.as_fd(), Some(offer.socket))?;
             }
         }

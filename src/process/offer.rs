@@ -26,6 +26,16 @@ impl Offer<'_> {
         }
     }
 
+    /// A decoy for a descriptor that has the listener, and may be accepting on it.
+    pub(super) fn stand_in(&self, is_other_family: bool) -> io::Result<Socket> {
+        let is_ipv6 = self.inet().is_some_and(|it| it.is_ipv6()) != is_other_family;
+        let decoy = decoy(is_ipv6, self.address.is_udp())?;
+        if !self.address.is_udp() {
+            decoy.listen(1)?;
+        }
+        Ok(decoy)
+    }
+
     /// An app that asks for an IPv4 socket may have no room for an IPv6 address. It could then
     /// tell no client's, and send no datagram. Most TCP servers do have room, so they may have a
     /// listener that also takes the IPv4 clients that they asked for.

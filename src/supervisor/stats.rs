@@ -24,6 +24,8 @@ pub struct AppStats {
     pub gave_way: Option<Box<str>>,
     /// What its instances have shown, and the fingerprint of what they were started with.
     pub habits: (Habits<Option<bool>>, u32),
+    /// Its last instance has bound its address.
+    pub has_bound: bool,
 }
 
 pub struct LastError {

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use log::Level;
 use mio::Interest;
+use nix::unistd::Pid;
 
 use super::habits::Sign;
 use crate::config::Address;
 use crate::process::support::cannot_adopt;
-use crate::process::{Adopter, BindEvent, Binder, Habits, SocketName, credentials};
+use crate::process::{Adopter, BindEvent, Binder, Habits, Offer, SocketName, credentials};
 use crate::protocol::Lane;
 use crate::supervisor::context::Context;
 use crate::supervisor::reactor::Io;
@@ -60,6 +61,13 @@ impl Binds {
             None => {}
         }
         Ok(())
+    }
+
+    /// For an instance that is likely to bind.
+    pub fn prepare(&mut self, pid: u32, offers: &[Offer<'_>]) {
+        if let Some(adopter) = &mut self.adopter {
+            adopter.prepare(Pid::from_raw(pid as i32), offers);
+        }
     }
 
     pub fn has_filter(&self) -> bool {

@@ -114,6 +114,7 @@ impl Instance {
             return;
         };
         let has_dialled = self.has_dialled(Sign::GaveUp, app, cx);
+        cx.stats.get_mut(app.id).has_bound = !self.binds.is_unbound();
         let (known, of) = &mut cx.stats.get_mut(app.id).habits;
         if self.origin.fingerprint.map(|it| it as u32) != Some(*of) {
             return;

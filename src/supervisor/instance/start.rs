@@ -220,7 +220,15 @@ impl Instance {
         (self.handle.tag, self.origin.fingerprint) = (Some(tag), fingerprint);
         log::debug!("{}: started{}", app.config.name, self.handle.with_pid(cx));
         self.binds.has_guard = cx.processes.tracker.has_guard(tag);
-        Ok(self.binds.listen(notifier, app, cx)?)
+        self.binds.listen(notifier, app, cx)?;
+        if let Some(pid) = self
+            .handle
+            .pid(cx)
+            .filter(|_| cx.stats.get(app.id).has_bound)
+        {
+            self.binds.prepare(pid, &offers);
+        }
+        Ok(())
     }
 }
 
