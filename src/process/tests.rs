@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -29,6 +29,7 @@ use crate::sys::socket::inode;
 
 const ROLE: &str = "ZSO_TEST_ROLE";
 const PATIENCE: Duration = Duration::from_secs(30);
+const GROUP: Ipv4Addr = Ipv4Addr::new(239, 9, 9, 9);
 const EPOLL_DATA: u64 = 0xfeed_0000_beef;
 
 /// The command that runs the calling test again, as far as its `play` of this role.
@@ -275,6 +276,7 @@ fn workers_move_with_an_epoll_that_they_share_and_a_number_that_is_closed() {
 fn a_udp_server_moves_with_its_options_unless_it_has_connected() {
     play("app", |socket| {
         socket.set_broadcast(true).unwrap();
+        (socket.join_multicast_v4(&GROUP, &Ipv4Addr::LOCALHOST)).unwrap();
         socket.set_recv_buffer_size(40_000).unwrap();
         say_ready();
         let socket = UdpSocket::from(socket);
@@ -292,6 +294,7 @@ fn a_udp_server_moves_with_its_options_unless_it_has_connected() {
     assert_eq!(client.recv(&mut [0; 9]).unwrap(), 5);
     let moved = SockRef::from(&app.swap.old);
     assert!(moved.broadcast().unwrap());
+    (moved.leave_multicast_v4(&GROUP, &Ipv4Addr::LOCALHOST)).unwrap();
     assert_eq!(moved.recv_buffer_size().unwrap(), 80_000);
     app.assert_refused("its UDP socket is connected");
 }

@@ -24,8 +24,16 @@ pub struct AppStats {
     pub gave_way: Option<Box<str>>,
     /// What its instances have shown, and the fingerprint of what they were started with.
     pub habits: (Habits<Option<bool>>, u32),
-    /// Its last instance has bound its address.
-    pub has_bound: bool,
+    pub adoption: Adoption,
+}
+
+/// What has come of the `bind` of an app's earlier instances.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Adoption {
+    #[default]
+    NoBind,
+    Adopted,
+    Impossible,
 }
 
 pub struct LastError {

@@ -106,3 +106,22 @@ fn a_32_bit_server_is_adopted_by_either_kind_of_system_call() {
         });
     }
 }
+
+#[test]
+fn an_epoll_that_had_descriptor_3_hears_of_clients_only_where_the_app_has_bound() {
+    let site = Site::needing(&[DEBIAN_PYTHON]);
+    let script = "import os, select, socket
+epoll = select.epoll()
+epoll.register(3, select.EPOLLIN)
+own = socket.create_server(('', int(os.environ['PORT'])))
+epoll.register(own, select.EPOLLIN)
+while True:
+    assert epoll.poll() == [(own.fileno(), select.EPOLLIN)]
+    epoll.modify(3, select.EPOLLIN)
+    with own.accept()[0] as client:
+        client.recv(999)
+        client.sendall(b'HTTP/1.0 200 OK\\r\\n\\r\\nhello\\n')";
+    site.project.write("both.py", script);
+    site.start(&format!("{DEBIAN_PYTHON} both.py"), "");
+    wakes_twice(&site, says_hello);
+}

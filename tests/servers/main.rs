@@ -36,6 +36,7 @@ mod relay;
 mod routes;
 mod samples;
 mod site;
+mod strangers;
 mod super_servers;
 mod systemd;
 mod terminal;

@@ -203,7 +203,7 @@ fn a_drain_may_outlast_the_stop_timeout_of_the_unit() {
 
 /// Restarts with one lane, with two, and with either of them in front.
 #[track_caller]
-fn restart_under_load(project: &Project, systemd: &Manager<'_>, web: &Address) {
+pub fn restart_under_load(project: &Project, systemd: &Manager<'_>, web: &Address) {
     let flood = Load::new(4, 2_000_000).against(web);
     for recycles in [0, 0, 1, 2] {
         for _ in 0..recycles {
@@ -254,22 +254,6 @@ fn restart_loses_no_client_of_an_app_that_overlaps_or_unlinks_its_path() {
         );
         restart_under_load(&project, &start(&project), &web);
     }
-}
-
-#[test]
-fn allow_from_holds_while_zso_restarts() {
-    let (project, web) = declare("test-server", "allowFrom = '127.0.0.1'");
-    let systemd = start(&project);
-    let address = web.clone();
-    let strangers = Load::steady(1).of(move || {
-        let client = address.try_send_from("127.0.0.2", "/");
-        match client.and_then(|client| client.try_reply().ok()) {
-            Some(reply) => Err(io::Error::other(format!("a stranger got {reply:?}"))),
-            None => Ok(String::new()),
-        }
-    });
-    restart_under_load(&project, &systemd, &web);
-    strangers.stop();
 }
 
 #[test]

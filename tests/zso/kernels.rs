@@ -37,6 +37,24 @@ fn where_no_filter_can_be_loaded_descriptor_3_still_serves() {
 }
 
 #[test]
+fn where_no_filter_can_be_loaded_a_command_that_is_told_its_address_gets_descriptor_3_after_all() {
+    let (project, web) = declare("test-server --inherit --bind 127.0.0.1:$PORT", "");
+    project.start_refusing("zso start", libc::SYS_seccomp, None, Errno::ENOSYS);
+    for starts in [2, 3] {
+        assert_eq!(web.get("/").facts().source, "descriptor 3");
+        assert_eq!(project.app("web").starts, starts);
+        project.zso("sleep web").succeeds();
+    }
+}
+
+#[test]
+fn a_bind_is_adopted_where_process_vm_readv_is_refused() {
+    let (project, web) = declare("test-server", "");
+    project.start_refusing("zso start", libc::SYS_process_vm_readv, None, Errno::EPERM);
+    assert_eq!(web.get("/").facts().source, format!("bind {web}"));
+}
+
+#[test]
 fn an_epoll_gets_the_listener_where_unshare_is_refused() {
     let (project, web) = declare("test-server --epoll-first", "");
     project.start_refusing("zso start", libc::SYS_unshare, None, Errno::EPERM);

@@ -16,6 +16,7 @@ use crate::protocol::Lane;
 use crate::supervisor::context::Context;
 use crate::supervisor::reactor::Io;
 use crate::supervisor::sockets::bound_app::BoundApp;
+use crate::supervisor::stats::Adoption;
 use crate::sys::spawn::SeccompFd;
 
 /// How many of the other addresses that an instance binds are remembered.
@@ -102,6 +103,14 @@ impl Binds {
     /// Whether zso could have adopted a `bind`, and there has been none.
     pub fn is_unbound(&self) -> bool {
         self.adopter.is_some() && !self.has_adopted
+    }
+
+    pub fn adoption(&self) -> Adoption {
+        match (self.has_adopted, &self.hint) {
+            (true, _) => Adoption::Adopted,
+            (false, Some(_)) => Adoption::Impossible,
+            (false, None) => Adoption::NoBind,
+        }
     }
 
     pub fn shown(&self) -> Option<Habits<bool>> {

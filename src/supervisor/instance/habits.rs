@@ -16,6 +16,7 @@ use crate::process::{Exit, Habits};
 use crate::protocol::Lane;
 use crate::supervisor::context::Context;
 use crate::supervisor::sockets::bound_app::BoundApp;
+use crate::supervisor::stats::Adoption;
 
 #[derive(Default)]
 pub struct HabitWatch {
@@ -104,6 +105,11 @@ impl Instance {
 
     /// For an instance that has ended.
     pub fn learn_habits(&self, app: &mut BoundApp, cx: &mut Context) {
+        let adoption = &mut cx.stats.get_mut(app.id).adoption;
+        *adoption = match self.binds.adoption() {
+            Adoption::NoBind if *adoption == Adoption::Impossible => Adoption::Impossible,
+            latest => latest,
+        };
         let (
             Some(shown),
             HabitWatch {
@@ -114,7 +120,6 @@ impl Instance {
             return;
         };
         let has_dialled = self.has_dialled(Sign::GaveUp, app, cx);
-        cx.stats.get_mut(app.id).has_bound = !self.binds.is_unbound();
         let (known, of) = &mut cx.stats.get_mut(app.id).habits;
         if self.origin.fingerprint.map(|it| it as u32) != Some(*of) {
             return;

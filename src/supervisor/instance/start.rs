@@ -21,6 +21,7 @@ use crate::supervisor::ids::InstanceId;
 use crate::supervisor::processes::Owner;
 use crate::supervisor::reactor::Io;
 use crate::supervisor::sockets::bound_app::BoundApp;
+use crate::supervisor::stats::Adoption;
 use crate::sys::descriptors::check_room;
 use crate::sys::socket::set_nonblocking;
 
@@ -180,10 +181,13 @@ impl Instance {
             set_nonblocking(offer.socket, settings.handoff.zso_accepts())?;
         }
         let fingerprint = Some(fingerprint(&app.config, variables));
+        let adoption = cx.stats.get(app.id).adoption;
         let mut fds = vec![None, Some(output.as_fd()), Some(output.as_fd())];
         match settings.handoff {
             Handoff::Auto | Handoff::Fds => {
-                if settings.handoff == Handoff::Fds || !app.is_told_to_bind() {
+                let may_bind =
+                    settings.handoff == Handoff::Auto && adoption != Adoption::Impossible;
+                if !may_bind || !app.is_told_to_bind() {
                     launch.announce_sockets(&app.config);
                 }
                 fds.extend(offers.iter().map(|offer| Some(offer.socket)));
@@ -224,7 +228,7 @@ impl Instance {
         if let Some(pid) = self
             .handle
             .pid(cx)
-            .filter(|_| cx.stats.get(app.id).has_bound)
+            .filter(|_| adoption == Adoption::Adopted)
         {
             self.binds.prepare(pid, &offers);
         }
