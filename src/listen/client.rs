@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 
 use netlink_packet_sock_diag::constants::IPPROTO_UDP;
 use netlink_packet_sock_diag::inet::StateFlags;
-use nix::sys::socket::{MsgFlags, SockaddrStorage, recvmsg};
+use nix::sys::socket::{MsgFlags, SockaddrStorage, getsockopt, recvmsg, setsockopt, sockopt};
 use procfs::process::{FDTarget, Process};
 
 use super::diag::{Diag, FarEnd, Peer, SocketInfo, every_family, is_local};
@@ -47,8 +47,15 @@ impl ClientQuery {
             Address::Tcp(address) => Some(ClientQuery::Tcp(address)),
             Address::Unix(_) => Some(ClientQuery::Unix(lanes.map(inode).collect())),
             Address::Udp(local) => lanes.find_map(|socket| {
+                // zso tells by the socket's stamp that an app has read, and a peek would set that
+                // too, unless the reader takes the stamps.
+                let takes_stamps = getsockopt(&socket, sockopt::ReceiveTimestamp).ok()?
+                    || getsockopt(&socket, sockopt::ReceiveTimestampns).ok()?;
+                let take_stamps = |on| takes_stamps || setsockopt(&socket, sockopt::ReceiveTimestamp, &on).is_ok();
+                take_stamps(true).then_some(())?;
                 let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
                 let from = recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut [], None, flags);
+                take_stamps(false);
                 let from = from.ok()?.address?;
                 let sender = (from.as_sockaddr_in().map(|&it| SocketAddr::from(it)))
                     .or_else(|| Some((*from.as_sockaddr_in6()?).into()))?;

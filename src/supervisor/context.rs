@@ -67,6 +67,8 @@ pub enum Finished {
     Config(Box<Result<Resolved, Rejection>>),
     /// Whether the file of routes has changed.
     Routes(Result<bool, String>),
+    /// A descriptor that is slow to close has been.
+    Closed,
     Move(InstanceId, anyhow::Result<()>),
     Hibernation(InstanceId, HibernationEvent),
 }
@@ -117,6 +119,16 @@ impl Context {
 
     pub fn next_finished(&mut self) -> Option<Finished> {
         (self.worker.next_result()).or_else(|| self.tracer.next_result())
+    }
+
+    /// For when no app has a Unix address.
+    pub fn close_path_watch(&mut self) {
+        if let Some(watch) = self.path_watch.take() {
+            self.worker.run(move || {
+                drop(watch);
+                Finished::Closed
+            });
+        }
     }
 
     /// Frees what a busy time has left.

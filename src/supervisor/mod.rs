@@ -304,6 +304,7 @@ impl Supervisor {
             Finished::ProgramSearch(id, is_found) => engine.with_app(id, |it| {
                 conns::per_connection::on_program_search(is_found, &it.app.bound, it.conns, it.cx)
             }),
+            Finished::Closed => {}
             Finished::Config(read) => {
                 let outcome = match self.shutdown.shutdown_mode() {
                     Some(_) => Err(Rejection::Failed(anyhow!("zso is stopping"))),

@@ -29,7 +29,7 @@ fn an_app_keeps_its_instance_unless_what_it_was_started_with_changed() {
     project.start();
     let mut kept = web.connect();
     let (web_pid, api_pid) = (kept.get_and_keep_alive("/").pid(), api.get("/").pid());
-    let socket = fs::read_link(format!("/proc/{web_pid}/fd/3")).unwrap();
+    let socket = fs::read_link(format!("/proc/{web_pid}/fd/4")).unwrap();
 
     let edited = [
         table("web", &web, "idleTimeout = 600\nmaxRequests = 0"),

@@ -63,9 +63,11 @@ impl Tenancy {
 
     /// A symlink as the app's user would leave it.
     fn link(&self, name: &str, target: &str) {
-        let _ = fs::remove_file(self.path(name));
-        symlink(self.path(target), self.path(name)).unwrap();
-        lchown(self.path(name), Some(self.user.uid.as_raw()), None).unwrap();
+        // zso would put a socket back that had only been deleted.
+        let new = self.path(name).with_extension("new");
+        symlink(self.path(target), &new).unwrap();
+        lchown(&new, Some(self.user.uid.as_raw()), None).unwrap();
+        fs::rename(new, self.path(name)).unwrap();
     }
 
     #[track_caller]

@@ -129,6 +129,9 @@ impl Binds {
         let Some(adopter) = &mut self.adopter else {
             return outcome;
         };
+        // A UDP app with no client counts as ready after a time, whatever it has done by then.
+        let is_starting =
+            is_starting || !self.has_adopted && app.listeners.iter().all(|it| it.is_udp());
         let binder = Binder {
             offers: &app.offers(lane),
             is_starting,

@@ -242,6 +242,10 @@ impl Reloader {
         for plan in self.pending.extract_if(.., |plan| is_unblocked(plan)) {
             succeed(plan, apps, cx);
         }
+        let has_path = |app: &ManagedApp| app.bound.listeners.iter().any(Listener::is_unix);
+        if self.pending.is_empty() && !apps.iter().any(has_path) {
+            cx.close_path_watch();
+        }
     }
 }
 
