@@ -51,7 +51,9 @@ impl ClientQuery {
                 // too, unless the reader takes the stamps.
                 let takes_stamps = getsockopt(&socket, sockopt::ReceiveTimestamp).ok()?
                     || getsockopt(&socket, sockopt::ReceiveTimestampns).ok()?;
-                let take_stamps = |on| takes_stamps || setsockopt(&socket, sockopt::ReceiveTimestamp, &on).is_ok();
+                let take_stamps = |on| {
+                    takes_stamps || setsockopt(&socket, sockopt::ReceiveTimestamp, &on).is_ok()
+                };
                 take_stamps(true).then_some(())?;
                 let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
                 let from = recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut [], None, flags);
