@@ -169,7 +169,9 @@ impl Audit {
                 let record = &mut self.records[app][lane];
                 record.fail(now);
                 if has_clients(site) {
-                    self.retries[app].on_failure(record.began, record.was_ready);
+                    // The clients may be waiting for an older instance, and not for this start.
+                    let had_server = record.was_ready || site.processes[!lane].is_some();
+                    self.retries[app].on_failure(record.began, had_server);
                 }
                 self.waits[app].excuse(site);
                 // The restart that it was started for is called off.

@@ -13,14 +13,14 @@ const SLACK: Duration = Duration::from_millis(250);
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Retries {
     failing_since: Option<Instant>,
-    /// Of those that were never ready, with none ready since.
+    /// Of those that were never ready and ran alone, with none ready since.
     unready_since: Option<Instant>,
 }
 
 impl Retries {
-    pub fn on_failure(&mut self, began: Option<Instant>, was_ready: bool) {
+    pub fn on_failure(&mut self, began: Option<Instant>, had_server: bool) {
         self.failing_since = self.failing_since.or(began);
-        self.unready_since = self.unready_since.or(began.filter(|_| !was_ready));
+        self.unready_since = self.unready_since.or(began.filter(|_| !had_server));
     }
 
     /// An instance is ready, or the clients have had the fallback.
