@@ -16,9 +16,12 @@ use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32};
+use std::time::Duration;
 
 use nix::fcntl::OFlag;
 use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::time::TimeSpec;
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, dup3};
 use syscalls::{Errno, Sysno, syscall};
 
@@ -190,24 +193,14 @@ fn clone(mut shared: Box<Shared>) -> io::Result<(Child, SeccompFd)> {
         shared: NonNull::from(Box::leak(shared)),
     };
     let shared = child.shared();
-    let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
+    let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::SIGCHLD;
 
     // One of zso's handlers must not run in the child, on memory that both share.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-    // SAFETY: `Child` frees `shared`, which holds the stack, only after the kernel has cleared
-    // `stage`, that is when the child no longer uses this memory. The child follows the rules
-    // at the top of this file.
-    let pid = unsafe {
-        libc::clone(
-            child_main,
-            stack_top,
-            flags,
-            child.shared.as_ptr().cast(),
-            ptr::null_mut::<c_int>(),
-            ptr::null_mut::<c_void>(),
-            shared.stage.as_ptr(),
-        )
-    };
+    // SAFETY: `Child` frees `shared`, which holds the stack, only once `stage` is `DETACHED`,
+    // that is when the child no longer uses this memory. The child follows the rules at the top
+    // of this file.
+    let pid = unsafe { libc::clone(child_main, stack_top, flags, child.shared.as_ptr().cast()) };
     let error = io::Error::last_os_error();
     mask.and_then(|mask| mask.thread_set_mask())
         .expect("the masks are valid");
@@ -216,18 +209,8 @@ fn clone(mut shared: Box<Shared>) -> io::Result<(Child, SeccompFd)> {
         return Err(error);
     }
 
-    while shared.stage.load(Acquire) == SHARES_DESCRIPTORS {
-        // SAFETY: the word is valid, and there is no timeout to read.
-        let _ = unsafe {
-            syscall!(
-                Sysno::futex,
-                shared.stage.as_ptr(),
-                libc::FUTEX_WAIT,
-                SHARES_DESCRIPTORS,
-                0
-            )
-        };
-    }
+    let pid = Pid::from_raw(pid);
+    wait_for_own_descriptors(pid, &shared.stage);
     let notifier = shared
         .spec
         .filter
@@ -237,8 +220,32 @@ fn clone(mut shared: Box<Shared>) -> io::Result<(Child, SeccompFd)> {
             fd @ 0.. => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
             errno => Err(io::Error::from_raw_os_error(-errno)),
         });
-    child.pid = Pid::from_raw(pid);
+    child.pid = pid;
     Ok((child, notifier))
+}
+
+/// A child that is killed before its first call clears nothing, so a long wait looks for that.
+fn wait_for_own_descriptors(child: Pid, stage: &AtomicU32) {
+    let patience = TimeSpec::from_duration(Duration::from_millis(20));
+    let has_exited = || {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        waitid(Id::Pid(child), flags) != Ok(WaitStatus::StillAlive)
+    };
+    while stage.load(Acquire) == SHARES_DESCRIPTORS {
+        // SAFETY: the word and the timeout are valid.
+        let waited = unsafe {
+            syscall!(
+                Sysno::futex,
+                stage.as_ptr(),
+                libc::FUTEX_WAIT,
+                SHARES_DESCRIPTORS,
+                ptr::from_ref(patience.as_ref())
+            )
+        };
+        if waited == Err(Errno::ETIMEDOUT) && has_exited() {
+            stage.store(DETACHED, Relaxed);
+        }
+    }
 }
 
 impl Child {
@@ -309,6 +316,8 @@ unsafe fn prepare(shared: &Shared) -> Result<(), Errno> {
     // SAFETY: every pointer is to memory that `shared` or this frame keeps alive, of the size
     // that the call expects. Descriptors change only after the table is the child's own.
     unsafe {
+        // What `CLONE_CHILD_CLEARTID` would do, which musl's `clone` refuses.
+        syscall!(Sysno::set_tid_address, shared.stage.as_ptr())?;
         locks_limit::set(&spec.locks_limit)?;
         syscall!(Sysno::setsid)?;
         if let Some(filter) = &spec.filter {
@@ -397,4 +406,20 @@ unsafe fn execute(shared: &Shared) -> Errno {
         }
     }
     cause
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_child_that_ends_without_clearing_its_stage_is_not_waited_for() {
+        let mut child = Command::new("true").spawn().unwrap();
+        let stage = AtomicU32::new(SHARES_DESCRIPTORS);
+        wait_for_own_descriptors(Pid::from_raw(child.id() as i32), &stage);
+        assert_eq!(stage.into_inner(), DETACHED);
+        assert!(child.wait().unwrap().success(), "it is left to be reaped");
+    }
 }
