@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
 use crate::rig::{Address, Host, Project, holds_for, processes, serve, serve_all, wait_until};
 
 const MIB: u64 = 1 << 20;
@@ -217,4 +219,36 @@ fn nothing_runs_while_all_apps_hibernate_or_sleep() {
         std::thread::sleep(Duration::from_millis(1500));
         switches() == before
     });
+}
+
+#[test]
+fn a_turn_under_exclusive_stops_it_cleanly() {
+    let first = format!("{CHECKING}\nexclusive = 'gpu'");
+    let (project, [a, b]) = serve_all("", [("a", &first), ("b", "exclusive = 'gpu'")]);
+    let (pid, _) = check(&a);
+    project.zso("hibernate a").succeeds();
+    b.get("/");
+    assert_eq!(project.events("whole"), [pid]);
+}
+
+#[test]
+fn a_second_term_kills_an_app_that_waits_for_its_memory() {
+    let project = Project::new();
+    let apps = [
+        ("slow", "command = 'test-server --on-signal linger'"),
+        ("web", CHECKING),
+    ];
+    let [slow, web] = project.declare_all("[limits]\nmemory = '20MiB'", apps);
+    let supervisor = project.run("");
+    check(&web);
+    project.zso("hibernate web").succeeds();
+    slow.get("/");
+    let _sleep = project.spawn("zso sleep slow");
+    project.wait_for_event("SIGTERM");
+    supervisor.signal(Signal::SIGTERM);
+    supervisor.wait_for_output("web: waiting for other apps to stop");
+    supervisor.signal(Signal::SIGTERM);
+    supervisor.wait().succeeds();
+    project.assert_no_process();
+    assert_eq!(project.events("corrupt"), [0; 0]);
 }
