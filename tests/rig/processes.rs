@@ -28,6 +28,14 @@ pub fn is_alive(pid: u32) -> bool {
     fs::read_link(format!("/proc/{pid}/exe")).is_ok()
 }
 
+/// Until the last thread has stopped, that one may still accept a client.
+pub fn is_suspended(pid: u32) -> bool {
+    let has_stopped = |task: fs::DirEntry| {
+        fs::read_to_string(task.path().join("status")).is_ok_and(|it| it.contains("State:\tT"))
+    };
+    fs::read_dir(format!("/proc/{pid}/task")).is_ok_and(|tasks| tasks.flatten().all(has_stopped))
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     // It may just have exited; the caller waits for the effect either way.
     let _ = kill(Pid::from_raw(pid as i32), signal);

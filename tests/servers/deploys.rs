@@ -92,7 +92,7 @@ fn a_frozen_node_uses_no_cpu_and_answers_thirty_times_sooner_than_a_cold_one() {
     };
     let cold = times_from(&|| drop(project.zso("sleep web").succeeds()));
     let pid = project.app("web").pid.unwrap();
-    let is_suspended = || processes::read(pid, "status").contains("State:\tT");
+    let is_suspended = || processes::is_suspended(pid);
     let frozen = times_from(&|| {
         project.wait_for_state("web", "frozen");
         wait_until("node to be suspended", is_suspended);

@@ -30,9 +30,7 @@ impl Lan {
         project.zso(&format!("wake {app}")).succeeds();
         let pid = project.wait_for_state(app, "running").pid.unwrap();
         processes::signal(pid, Signal::SIGSTOP);
-        wait_until("the app to stand still", || {
-            processes::read(pid, "status").contains("State:\tT")
-        });
+        wait_until("the app to stand still", || processes::is_suspended(pid));
         let clients = connect();
         project.wait_for_app(app, |app| app.queued == N as u64);
         processes::signal(pid, Signal::SIGKILL);

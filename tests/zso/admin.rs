@@ -24,8 +24,11 @@ fn no_question_wakes_the_app() {
     );
     let status = host.admin.get("/status");
     assert_eq!(status.headers["content-type"], "application/json");
-    let status: serde_json::Value = serde_json::from_str(&status.body).unwrap();
-    assert_eq!(status, host.project.snapshot());
+    let mut status: serde_json::Value = serde_json::from_str(&status.body).unwrap();
+    let mut later = host.project.snapshot();
+    let asleep = later["apps"][0]["asleepSeconds"].take();
+    assert!(status["apps"][0]["asleepSeconds"].take().as_f64() <= asleep.as_f64());
+    assert_eq!(status, later);
     assert_eq!(status["apps"][0]["starts"], 0);
     host.admin.assert_not_widened();
     host.agent.assert_not_widened();

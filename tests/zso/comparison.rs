@@ -103,7 +103,9 @@ fn rows_needed(transport: Transport) -> Vec<&'static str> {
     let tuned = format!("{plain} --tune");
     let [plain_alone, tuned_alone] = [&plain, &tuned].map(|command| {
         let terminal = openpty(None, None).unwrap();
-        let server = Running::with_input(&mut project.command(command), terminal.slave);
+        // The tests may be a shell's background job, which ignores INT and QUIT.
+        let mut alone = project.command(&format!("env --default-signal {command}"));
+        let server = Running::with_input(&mut alone, terminal.slave);
         server.wait_for_output("listening");
         let facts = ask(transport, &web);
         drop(server);

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
+use crate::rig::processes::is_suspended;
 use crate::rig::{Load, Project, holds_for, processes, serve};
-
-fn is_suspended(pid: u32) -> bool {
-    processes::read(pid, "status").contains("State:\tT")
-}
 
 #[test]
 fn an_idle_instance_is_frozen_and_the_next_client_gets_the_same_one() {

@@ -47,7 +47,7 @@ fn a_stall_of_zso_does_not_fail_a_start() {
     // The app stops zso itself, and then waits for it at its `bind`.
     let (project, web) = serve("kill -STOP $PPID; exec test-server", "startTimeout = 2");
     let supervisor = project.supervisor();
-    let is_stopped = || processes::read(supervisor, "status").contains("State:\tT");
+    let is_stopped = || processes::is_suspended(supervisor);
     let client = web.send("/");
     wait_until("zso to stop", is_stopped);
     holds_for(2.5, "zso is stopped", is_stopped);

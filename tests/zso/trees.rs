@@ -132,9 +132,7 @@ fn a_client_that_was_queued_at_a_crash_is_served_though_a_later_one_came_to_the_
         project.start();
         let pid = web.get("/").pid();
         processes::signal(pid, Signal::SIGSTOP);
-        wait_until("it to stop", || {
-            processes::read(pid, "status").contains("State:\tT")
-        });
+        wait_until("it to stop", || processes::is_suspended(pid));
         let queued = web.send("/");
         processes::signal(pid, Signal::SIGKILL);
         project.wait_for_state("web", "draining");

@@ -61,9 +61,7 @@ fn a_stop_finds_a_supervisor_whose_state_folder_has_just_been_removed() {
         // Suspended, it cannot make the folder again before the command has begun to look.
         let supervisor = project.supervisor();
         processes::signal(supervisor, Signal::SIGSTOP);
-        wait_until("it to stop", || {
-            processes::read(supervisor, "status").contains("State:\tT")
-        });
+        wait_until("it to stop", || processes::is_suspended(supervisor));
         fs::remove_dir_all(project.state_dir()).unwrap();
         let mut stop = project.spawn("zso stop");
         holds_for(0.2, "the command waits", || stop.is_running());
