@@ -3,6 +3,8 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +13,9 @@ use nix::unistd::{AccessFlags, Uid, eaccess};
 
 use super::error::{Error, quoted};
 use super::file::read_file;
-use super::model::{Address, AppConfig, Config, Fallback, UserAccount, program_paths};
+use super::model::{
+    Address, AppConfig, Config, Fallback, RouteSettings, UserAccount, program_paths,
+};
 use super::parse::env_file::read_env_file;
 
 /// The `PATH` that each `envFile` sets, so that one shared by many apps is read once.
@@ -43,7 +47,8 @@ pub fn verify(config: &Config) -> Vec<String> {
     messages
 }
 
-/// The file of routes is replaced by a rename, which must not hit a device or a link.
+/// The file of routes is replaced by a rename, which must not hit a device, a link, or what
+/// somebody else has written.
 pub fn verify_routes(config: &Config) -> Result<(), String> {
     let Some(file) = config.routes.as_ref().map(|routes| &routes.file) else {
         return Ok(());
@@ -55,6 +60,9 @@ pub fn verify_routes(config: &Config) -> Result<(), String> {
     ) {
         (Ok(found), _) if found.is_symlink() => "it is a symlink; name its target".to_owned(),
         (Ok(found), _) if !found.is_file() => "it is not a regular file".to_owned(),
+        (Ok(found), _) if found.len() > 0 && !is_own_routes(file) => {
+            "it holds something that zso did not write; name a file for the routes alone".to_owned()
+        }
         (_, Err(cause)) => format!("folder {}: {cause}", parent.display()),
         (_, Ok(())) => return Ok(()),
     };
@@ -62,6 +70,12 @@ pub fn verify_routes(config: &Config) -> Result<(), String> {
         "cannot write the routes to {}: {cause}",
         file.display()
     ))
+}
+
+fn is_own_routes(path: &Path) -> bool {
+    let mut start = [0; RouteSettings::MARK.len()];
+    let read = File::open(path).and_then(|mut file| file.read_exact(&mut start));
+    read.is_ok() && start == RouteSettings::MARK.as_bytes()
 }
 
 /// Fails for a bad `dir`: most else is looked for in it, and would only repeat that.

@@ -16,7 +16,6 @@ pub use file::RouteFile;
 
 use crate::config::{Address, AppConfig, HostName, RouteFormat, RouteSettings, reachable};
 
-const HEADER: &str = "# Written by zso from the hosts of its apps. Changes made here are lost.\n";
 /// On top of `startTimeout`. The same limit ends a silent WebSocket or stream.
 const SILENCE: Duration = Duration::from_secs(24 * 60 * 60);
 /// nginx counts milliseconds, on some machines in 31 bits.
@@ -57,7 +56,10 @@ pub fn render(settings: &RouteSettings, routes: &[Route<'_>]) -> RouteFile {
     };
     RouteFile {
         path: settings.file.clone(),
-        text: format!("{HEADER}{sites}"),
+        text: format!(
+            "{} from the hosts of its apps. Changes made here are lost.\n{sites}",
+            RouteSettings::MARK
+        ),
     }
 }
 

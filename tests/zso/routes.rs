@@ -97,11 +97,14 @@ fn clients_are_served_while_on_change_runs_and_a_stop_leaves_nothing_of_it() {
 fn routes_that_cannot_be_written_stop_a_start_and_change_nothing_in_a_reload() {
     let project = Project::new();
     let to = |file: &str| format!("[routes]\nformat = 'nginx'\nfile = '{file}'\n{WIKI}");
-    project.shell("mkdir folder; ln -s x link").succeeds();
+    project
+        .shell("mkdir folder; ln -s x link; echo mine > own")
+        .succeeds();
     for (file, cause) in [
         ("missing/sites", "No such file"),
         ("folder", "not a regular file"),
         ("link", "symlink"),
+        ("own", "zso did not write"),
     ] {
         project.configure(to(file));
         project.zso("check").exits(2).complains(&[file, cause]);
@@ -112,7 +115,10 @@ fn routes_that_cannot_be_written_stop_a_start_and_change_nothing_in_a_reload() {
     project.start();
     project.configure(to("missing/sites") + BLOG);
     project.zso("reload").exits(2).complains(&["missing/sites"]);
+    project.configure(to("own") + BLOG);
+    project.zso("reload").exits(2).complains(&["did not write"]);
     assert_eq!(project.apps().len(), 1);
+    assert_eq!(read(&project, "own"), "mine\n");
 }
 
 #[test]

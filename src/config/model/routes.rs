@@ -22,6 +22,9 @@ pub struct RouteSettings {
 }
 
 impl RouteSettings {
+    /// The file's first words, by which zso knows that it may replace it.
+    pub const MARK: &str = "# Written by zso";
+
     /// Those on which the web server takes visitors, unless its own settings say otherwise.
     pub fn ports(&self) -> Vec<u16> {
         self.port.map_or(vec![80, 443], |port| vec![port.get()])
