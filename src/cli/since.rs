@@ -24,7 +24,9 @@ fn parse_at(text: &str, now: SystemTime, local: fn(i64) -> i64) -> Result<System
     }
     let span = text.strip_prefix('-').unwrap_or(text);
     let span = span.strip_suffix("ago").unwrap_or(span).trim();
-    let span = duration(span).map_err(|_| FORMS)?;
+    // With no unit, 22.30 or 2027 may as well be a time or a year.
+    let has_unit = span.ends_with(char::is_alphabetic);
+    let span = duration(span).ok().filter(|_| has_unit).ok_or(FORMS)?;
     Ok((now - span).max(UNIX_EPOCH))
 }
 
@@ -142,7 +144,7 @@ mod tests {
     fn times_are_read_as_people_type_them() {
         for (text, expected) in [
             ("now", "2027-01-02 23:30:00"),
-            ("90", "2027-01-02 23:28:30"),
+            ("90s", "2027-01-02 23:28:30"),
             ("-2h", "2027-01-02 21:30:00"),
             ("-1 hour 10 min", "2027-01-02 22:20:00"),
             ("1 day ago", "2027-01-01 23:30:00"),
@@ -172,6 +174,8 @@ mod tests {
         for text in [
             "",
             "soon",
+            "22.30",
+            "2027",
             "24:00",
             "13pm",
             "2027-02-30",
