@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use super::{Error, Result, output, target};
-use crate::config::{self, Config, UserAccount};
+use crate::config::{self, AppConfig, Config, UserAccount};
 use crate::process::{check_hibernation, support};
 use crate::state::{StateFolder, text};
 
 pub fn execute(file: Option<&Path>) -> Result {
     let folder = target::file(file)?.ok_or_else(target::no_file)?;
     let config = target::load(&folder)?.ok_or_else(target::no_file)?;
-    warn_of_unrouted_hosts(&config);
+    warn_of_unused_settings(&config);
     let problems = [problems(&config, &folder), support::problems(&config)];
     fail_for(&problems.concat(), &folder)?;
     let path = text::plain(&folder.source().to_string());
@@ -33,8 +33,30 @@ fn fail_for(problems: &[String], folder: &StateFolder) -> Result {
     Err(Error::Usage(format!("{path} has {count}\n  {list}")))
 }
 
-/// It is no error, because the file may be meant to be included by one that has the table.
-pub fn warn_of_unrouted_hosts(config: &Config) {
+/// These are no errors: the file may be meant to be included by one that has `[routes]`, and a time
+/// in `[defaults]` may be meant for other apps.
+pub fn warn_of_unused_settings(config: &Config) {
+    let overtaken = |app: &AppConfig| {
+        let stop = ("idleTimeout", app.settings.idle_timeout);
+        let freeze = ("freezeAfter", app.settings.freeze_after);
+        let hibernate = ("hibernateAfter", app.settings.hibernate_after);
+        // Under limits, `hibernateAfter` also says how the app gives way.
+        let pairs = [(freeze, stop), (freeze, hibernate), (hibernate, stop)];
+        let pairs = &pairs[..if config.limits.caps_running_apps() {
+            2
+        } else {
+            3
+        }];
+        pairs.iter().find_map(|&((key, at), (deeper, deeper_at))| {
+            let name = &app.name;
+            (at? >= deeper_at?).then(|| {
+                format!("app \"{name}\" never reaches {key}, because {deeper} comes first")
+            })
+        })
+    };
+    if let Some(warning) = config.apps.iter().find_map(overtaken) {
+        output::warning(warning);
+    }
     let mut with_hosts = config.apps.iter().filter(|app| !app.hosts.is_empty());
     if let (Some(app), None) = (with_hosts.next(), &config.routes) {
         output::warning(format_args!(

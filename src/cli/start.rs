@@ -123,7 +123,7 @@ fn started(folder: &StateFolder, config: &Config) -> Result {
     let listening = status::listening(&running.snapshot.apps);
     output::result(&format!("{}\n{listening}", text::plain(&headline)))?;
     running.wait_for_routes()?;
-    check::warn_of_unrouted_hosts(config);
+    check::warn_of_unused_settings(config);
     support::problems(config).iter().for_each(output::warning);
     // No reason to fail: a command can be put in place before its first client comes.
     let problems = check::problems(config, folder);

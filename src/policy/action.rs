@@ -91,6 +91,8 @@ pub enum LogEvent {
     },
     Restored {
         after: Duration,
+        /// Nobody has woken it: it needs its memory to shut down.
+        to_stop: bool,
     },
     Failed(Failure),
     /// The instance leaves the clients of this address waiting.

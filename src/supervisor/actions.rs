@@ -276,8 +276,11 @@ impl Effects<'_> {
             ) => {}
             (LogEvent::Frozen, _) => bound.log(Level::Info, "frozen until its next client", cx),
             (LogEvent::Thawed, _) => wakes::log(bound, "thawed".to_owned(), cx),
-            (LogEvent::Restored { after }, _) => {
-                let line = format!("woke from hibernation in {}", human(after));
+            (LogEvent::Restored { after, to_stop }, _) => {
+                let line = match to_stop {
+                    true => format!("got its memory back in {}, to stop", human(after)),
+                    false => format!("woke from hibernation in {}", human(after)),
+                };
                 wakes::log(bound, line, cx)
             }
             (LogEvent::Unserved { address }, _) => {

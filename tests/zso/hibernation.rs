@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use crate::rig::{Address, Host, Project, holds_for, processes, serve, serve_all, wait_until};
+use crate::rig::{
+    Address, Host, Project, declare, holds_for, processes, serve, serve_all, wait_until,
+};
 
 const MIB: u64 = 1 << 20;
 pub const CHECKING: &str = "command = 'test-server --memory 32'";
@@ -94,8 +96,19 @@ fn it_is_a_tier_between_a_freeze_and_a_clean_stop() {
     );
     assert_eq!(project.events("whole"), [pid]);
     let log = project.wait_for_log("web", &["asleep after"]);
-    let tiers = ["frozen", "hibernated", "woke from hibernation", "asleep"];
+    let tiers = ["frozen", "hibernated", "got its memory back", "asleep"];
     assert!(tiers.map(|it| log.find(it).expect(it)).is_sorted(), "{log}");
+}
+
+#[test]
+fn a_kind_of_sleep_that_a_deeper_one_always_precedes_gets_a_warning() {
+    let (project, _) = declare("test-server", "idleTimeout = 30\nhibernateAfter = 60");
+    let words = ["\"web\" never reaches hibernateAfter", "idleTimeout"];
+    project.zso("check").succeeds().complains(&words);
+    project.zso("start").succeeds().complains(&words);
+    let (project, _) = declare("test-server", "freezeAfter = 30\nhibernateAfter = 10");
+    let words = ["never reaches freezeAfter", "hibernateAfter"];
+    project.zso("check").succeeds().complains(&words);
 }
 
 #[test]

@@ -285,8 +285,11 @@ impl InstancePolicy {
                 self.go_on(cx);
                 self.stalls.iter_mut().for_each(|it| it.restart(cx.now));
                 if std::mem::take(&mut self.hibernation.bytes) > 0 {
-                    let after = cx.now - since;
-                    cx.act(Action::Log(self.lane, LogEvent::Restored { after }));
+                    let event = LogEvent::Restored {
+                        after: cx.now - since,
+                        to_stop: self.hibernation.is_back_to_stop,
+                    };
+                    cx.act(Action::Log(self.lane, event));
                 }
             }
             Some(Stage::Saving { .. }) => {
