@@ -5,11 +5,12 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
+use std::rc::Rc;
 
 use netlink_packet_sock_diag::constants::IPPROTO_UDP;
 use netlink_packet_sock_diag::inet::StateFlags;
 use nix::sys::socket::{MsgFlags, SockaddrStorage, getsockopt, recvmsg, setsockopt, sockopt};
-use procfs::process::{FDTarget, Process};
+use procfs::process::{FDTarget, Process, Stat};
 
 use super::diag::{Diag, FarEnd, Peer, SocketInfo, every_family, is_local};
 use super::listener::Listener;
@@ -22,10 +23,15 @@ use crate::sys::socket::inode;
 const CANDIDATES: usize = 3;
 
 /// Where to look for the first client of a listener.
-pub enum ClientQuery {
+pub struct ClientQuery {
+    /// The inodes of the listener's lanes.
+    lanes: Vec<u64>,
+    place: Place,
+}
+
+enum Place {
     Tcp(SocketAddr),
-    /// The inodes of its lanes.
-    Unix(Vec<u64>),
+    Unix,
     Udp {
         local: SocketAddr,
         sender: SocketAddr,
@@ -42,11 +48,11 @@ pub struct Client {
 
 impl ClientQuery {
     pub fn of(listener: &Listener) -> Option<ClientQuery> {
-        let mut lanes = Lane::BOTH.into_iter().filter_map(|it| listener.socket(it));
-        match listener.address() {
-            Address::Tcp(address) => Some(ClientQuery::Tcp(address)),
-            Address::Unix(_) => Some(ClientQuery::Unix(lanes.map(inode).collect())),
-            Address::Udp(local) => lanes.find_map(|socket| {
+        let lanes = Lane::BOTH.into_iter().filter_map(|it| listener.socket(it));
+        let place = match listener.address() {
+            Address::Tcp(address) => Place::Tcp(address),
+            Address::Unix(_) => Place::Unix,
+            Address::Udp(local) => lanes.clone().find_map(|socket| {
                 // zso tells by the socket's stamp that an app has read, and a peek would set that
                 // too, unless the reader takes the stamps.
                 let takes_stamps = getsockopt(&socket, sockopt::ReceiveTimestamp).ok()?
@@ -62,16 +68,18 @@ impl ClientQuery {
                 let sender = (from.as_sockaddr_in().map(|&it| SocketAddr::from(it)))
                     .or_else(|| Some((*from.as_sockaddr_in6()?).into()))?;
                 let sender = SocketAddr::new(sender.ip().to_canonical(), sender.port());
-                Some(ClientQuery::Udp { local, sender })
-            }),
-        }
+                Some(Place::Udp { local, sender })
+            })?,
+        };
+        let lanes = lanes.map(inode).collect();
+        Some(ClientQuery { lanes, place })
     }
 
     fn listing(&self) -> Option<SocketQuery> {
-        match self {
-            ClientQuery::Tcp(address) => Some(SocketQuery::tcp(*address)),
-            ClientQuery::Unix(_) => Some(SocketQuery::Unix),
-            ClientQuery::Udp { .. } => None,
+        match self.place {
+            Place::Tcp(address) => Some(SocketQuery::tcp(address)),
+            Place::Unix => Some(SocketQuery::Unix),
+            Place::Udp { .. } => None,
         }
     }
 
@@ -81,21 +89,21 @@ impl ClientQuery {
             Some(Peer::Inet(peer)) => (Some(peer), diag.far_end(seen)),
             Some(Peer::Unix(_)) | None => (None, diag.far_end(seen)),
         };
-        match self {
-            ClientQuery::Tcp(address) => {
-                let mut live = table.tcp(*address);
+        match self.place {
+            Place::Tcp(address) => {
+                let mut live = table.tcp(address);
                 live.retain(|seen| seen.is_live);
                 // Those of a needing app's pool have been accepted long ago.
                 live.sort_by_key(|seen| (seen.inode != 0, Reverse(seen.connection.silent)));
                 live.iter().take(CANDIDATES).map(ends).collect()
             }
-            ClientQuery::Unix(lanes) => {
-                let queues = lanes.iter().flat_map(|&it| diag.unix_queue(it as u32));
+            Place::Unix => {
+                let queues = self.lanes.iter().flat_map(|&it| diag.unix_queue(it as u32));
                 let queued = queues.flatten().map(|end| (None, end));
-                let accepted = table.unix(lanes);
+                let accepted = table.unix(&self.lanes);
                 (queued.chain(accepted.iter().map(ends)).take(CANDIDATES)).collect()
             }
-            &ClientQuery::Udp { local, sender } => {
+            Place::Udp { local, sender } => {
                 let mut end = FarEnd::Unknown;
                 for any in every_family(sender.port())
                     .into_iter()
@@ -133,19 +141,29 @@ pub fn find_clients(queries: &[ClientQuery]) -> Vec<Client> {
             .filter_map(|it| held(it.1))
             .collect(),
     );
-    let owner = |end| owners.get(&held(end)?);
-    let choose = |candidates: &Vec<(_, FarEnd)>| {
+    let owner = |end| owners.get(&held(end)?).map(Rc::as_ref);
+    let choose = |(query, mut candidates): (&ClientQuery, Vec<(_, FarEnd)>)| {
+        // An app that has gone on may have connections to itself.
+        let is_app = |it: &Owner| query.lanes.iter().any(|lane| it.sockets.contains(lane));
+        candidates.retain(|it| !owner(it.1).is_some_and(is_app));
         let is_other = |it: &&(_, FarEnd)| it.1 == FarEnd::Unknown || owner(it.1).is_some();
         let &(address, end) = candidates.iter().find(is_other).or(candidates.first())?;
-        let process = owner(end).cloned();
+        let process = owner(end).map(|it| (it.pid, it.name.clone()));
         Some(Client { address, process })
     };
-    (candidates.iter().map(|it| choose(it).unwrap_or_default())).collect()
+    let clients = queries.iter().zip(candidates).map(choose);
+    clients.map(Option::unwrap_or_default).collect()
+}
+
+struct Owner {
+    pid: u32,
+    name: String,
+    sockets: HashSet<u64>,
 }
 
 /// The processes, other than zso, that have these sockets. The newest are asked first, since many
 /// a client was started for its one request.
-fn owners(mut wanted: HashSet<u64>) -> HashMap<u64, (u32, String)> {
+fn owners(mut wanted: HashSet<u64>) -> HashMap<u64, Rc<Owner>> {
     let entries = (!wanted.is_empty()).then(|| std::fs::read_dir("/proc").ok());
     let entries = entries.flatten().into_iter().flatten().flatten();
     let mut pids = Vec::from_iter(entries.filter_map(|it| it.file_name().to_str()?.parse().ok()));
@@ -155,12 +173,17 @@ fn owners(mut wanted: HashSet<u64>) -> HashMap<u64, (u32, String)> {
         let Ok(process) = Process::new(pid as i32) else {
             continue;
         };
-        for descriptor in process.fd().into_iter().flatten().flatten() {
-            if let FDTarget::Socket(inode) = descriptor.target
-                && wanted.remove(&inode)
-            {
-                owners.extend(process.stat().map(|stat| (inode, (pid, stat.comm))));
-            }
+        let descriptors = process.fd().into_iter().flatten().flatten();
+        let sockets = HashSet::from_iter(descriptors.filter_map(|it| match it.target {
+            FDTarget::Socket(inode) => Some(inode),
+            _ => None,
+        }));
+        let found = Vec::from_iter(sockets.iter().copied().filter(|it| wanted.remove(it)));
+        if !found.is_empty()
+            && let Ok(Stat { comm: name, .. }) = process.stat()
+        {
+            let owner = Rc::new(Owner { pid, name, sockets });
+            owners.extend(found.into_iter().map(|inode| (inode, owner.clone())));
         }
     }
     owners

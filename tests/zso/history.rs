@@ -57,6 +57,12 @@ fn a_client_is_named_under_proxy_and_ready_and_from_frozen_or_hibernated() {
         ("", "ready.http = '/'", "asleep", "woke"),
         ("", "freezeAfter = 0.1", "frozen", "thawed"),
         (
+            &*format!("--connect {web}"),
+            "freezeAfter = 0.1",
+            "frozen",
+            "thawed",
+        ),
+        (
             "",
             "hibernateAfter = 0.1",
             "hibernated",
