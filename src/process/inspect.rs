@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
+use nix::sys::signal::Signal;
 use nix::sys::stat::{fstat, minor};
 use nix::unistd::Pid;
 use procfs::FromRead;
@@ -104,6 +105,12 @@ pub fn status_number(thread: Pid, name: &str) -> Option<u32> {
     let status = String::from_utf8_lossy(&status);
     let value = status.lines().find_map(|line| line.strip_prefix(name))?;
     value.trim().parse().ok()
+}
+
+/// Whether the process's first thread lives and does not block the signal.
+pub fn main_thread_takes(pid: Pid, signal: Signal) -> bool {
+    let status = process(pid).and_then(|process| process.status().ok());
+    status.is_some_and(|it| !it.state.starts_with('Z') && it.sigblk >> (signal as i32 - 1) & 1 == 0)
 }
 
 /// Whether it is the first process of a pid namespace.

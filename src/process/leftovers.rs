@@ -23,7 +23,7 @@ pub fn clear_leftovers(prefix: u32) -> usize {
     let began = Instant::now();
     let first = Tree(bearers(prefix));
     // Those that start from now on may be cleaning up after the others, and get no TERM.
-    first.signal(Signal::SIGTERM);
+    first.ask(Signal::SIGTERM);
     // zso may have been killed while it had them suspended.
     first.resume();
     let mut killer = Killer::default();

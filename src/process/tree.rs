@@ -12,7 +12,7 @@ use procfs::process::{FDTarget, Stat, StatFlags};
 use socket2::Socket;
 
 use super::inspect::{self, Protocol};
-use crate::sys::process::copy_descriptor;
+use crate::sys::process::{copy_descriptor, signal_main_thread};
 
 /// How long after its fork a worker may still run its parent's signal handlers.
 const BOOT_TIME: Duration = Duration::from_secs(2);
@@ -36,6 +36,18 @@ impl Tree {
         for &pid in &self.0 {
             // It may have ended since it was listed.
             let _ = kill(pid, signal);
+        }
+    }
+
+    /// For a signal that the processes handle. The kernel prefers the main thread, and CPython
+    /// relies on that. But in a process that is suspended, or has just resumed, whichever thread
+    /// runs first would take it.
+    pub fn ask(&self, signal: Signal) {
+        for &pid in &self.0 {
+            match inspect::main_thread_takes(pid, signal) {
+                true => _ = signal_main_thread(pid, signal),
+                false => _ = kill(pid, signal),
+            }
         }
     }
 

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::errno::Errno;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::Pid;
 use syscalls::{Sysno, syscall};
@@ -24,6 +24,13 @@ pub fn reap() -> Option<(Pid, ExitStatus)> {
             return (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)));
         }
     }
+}
+
+pub fn signal_main_thread(process: Pid, signal: Signal) -> io::Result<()> {
+    let pid = process.as_raw();
+    // SAFETY: it takes no pointer.
+    let sent = unsafe { syscall!(Sysno::tgkill, pid, pid, signal as i32) };
+    sent.map(drop).map_err(os_error)
 }
 
 /// A copy of another process's descriptor.

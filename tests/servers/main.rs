@@ -35,6 +35,7 @@ mod recipes;
 mod relay;
 mod routes;
 mod samples;
+mod signals;
 mod site;
 mod strangers;
 mod super_servers;

@@ -22,7 +22,7 @@ impl StopSignals {
     /// Signals `first`, and resumes the whole tree.
     pub fn begin(first: Tree, tree: &Tree, signal: Signal) -> StopSignals {
         let was_booting = !tree.booting().is_empty();
-        first.signal(signal);
+        first.ask(signal);
         tree.resume();
         StopSignals {
             passed_over: tree.without(&first),
@@ -56,7 +56,7 @@ impl StopSignals {
     }
 
     fn send(&mut self, processes: Tree, signal: Signal) {
-        processes.signal(signal);
+        processes.ask(signal);
         self.signalled.extend(processes);
     }
 
