@@ -3,6 +3,7 @@
 //! Each process that has an old listener is seized, and gets the new one under the same
 //! numbers and in the same epolls. A call that was waiting on the old one goes on with the new.
 
+use std::collections::{HashSet, VecDeque};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
@@ -31,11 +32,11 @@ pub struct ListenerSwap {
     pub new: OwnedFd,
 }
 
-/// Moves `roots` and their descendants. After an error they are as they were.
+/// Moves `tree` and the processes that it has started since. After an error they are as they were.
 ///
 /// It blocks, so it must not run on the loop's thread.
 pub fn move_listeners(
-    roots: Tree,
+    tree: Tree,
     swaps: &[ListenerSwap],
     has_adoption_filter: bool,
 ) -> anyhow::Result<()> {
@@ -47,7 +48,7 @@ pub fn move_listeners(
     };
     as_tracer(|| {
         loop {
-            let holders = mover.seize_holders(&roots)?;
+            let holders = mover.seize_holders(&tree)?;
             let result = mover.swap_in(&holders);
             if result.is_ok() || !holders.iter().any(Seized::was_killed) {
                 return result;
@@ -74,18 +75,20 @@ struct Holdings<'a> {
 }
 
 impl<'a> Mover<'a> {
-    /// Each has stopped before its children are listed. So it forks no more of them, and does
-    /// not wait in `vfork` for one that is seized.
-    fn seize_holders(&self, roots: &Tree) -> anyhow::Result<Vec<Seized>> {
+    /// Each has stopped before its children are listed or seized. So it forks no more of them, and
+    /// does not wait in `vfork` for one that is seized.
+    fn seize_holders(&self, tree: &Tree) -> anyhow::Result<Vec<Seized>> {
         let mut holders: Vec<Seized> = Vec::new();
         loop {
-            let (known, mut pids) = (holders.len(), roots.0.clone());
-            while let Some(pid) = pids.pop() {
+            let (known, mut pids) = (holders.len(), VecDeque::from(tree.0.clone()));
+            let mut listed = HashSet::<Pid>::from_iter(pids.iter().copied());
+            while let Some(pid) = pids.pop_front() {
                 self.check_deadline()?;
                 if holders.iter().all(|holder| holder.pid != pid) && self.is_holder(pid)? {
                     holders.extend(Seized::new(pid, self.deadline)?);
                 }
-                pids.extend(inspect::children(pid));
+                let children = inspect::children(pid).into_iter();
+                pids.extend(children.filter(|&child| listed.insert(child)));
             }
             if holders.len() == known {
                 return Ok(holders);

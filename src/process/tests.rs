@@ -36,8 +36,11 @@ const EPOLL_DATA: u64 = 0xfeed_0000_beef;
 fn rerun(role: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     let test = thread::current().name().unwrap().to_owned();
+    // A child searches all of it while its parent waits in `vfork`, where that cannot be stopped.
+    let path = "/none:".repeat(2000) + &env::var("PATH").unwrap();
     command
         .args(["--exact", &test, "--nocapture", "--test-threads=2"])
+        .env("PATH", path)
         .env(ROLE, role);
     command
 }
@@ -112,18 +115,18 @@ fn assert_served(client: Socket) {
     assert_eq!(io::read_to_string(client).unwrap(), "hello");
 }
 
-struct AppConfig {
+struct TestApp {
     child: Child,
     swap: ListenerSwap,
 }
 
-impl AppConfig {
-    fn start(processes: usize) -> AppConfig {
-        AppConfig::start_on(tcp(), tcp(), processes)
+impl TestApp {
+    fn start(processes: usize) -> TestApp {
+        TestApp::start_on(tcp(), tcp(), processes)
     }
 
     /// Returns once that many processes are ready.
-    fn start_on(old: OwnedFd, new: OwnedFd, processes: usize) -> AppConfig {
+    fn start_on(old: OwnedFd, new: OwnedFd, processes: usize) -> TestApp {
         let mut command = rerun("app");
         command
             .stdin(old.try_clone().unwrap())
@@ -133,7 +136,7 @@ impl AppConfig {
         let ready = lines.filter(|line| line.as_ref().unwrap() == "ready");
         assert_eq!(ready.take(processes).count(), processes);
         let swap = ListenerSwap { old, new };
-        AppConfig { child, swap }
+        TestApp { child, swap }
     }
 
     fn pid(&self) -> Pid {
@@ -146,8 +149,7 @@ impl AppConfig {
 
     /// Afterwards `swap.old` is the listener that the app should have.
     fn try_move(&mut self) -> anyhow::Result<()> {
-        let roots = Tree(vec![self.pid()]);
-        move_listeners(roots, std::slice::from_ref(&self.swap), false)?;
+        move_listeners(self.tree(), std::slice::from_ref(&self.swap), false)?;
         std::mem::swap(&mut self.swap.old, &mut self.swap.new);
         Ok(())
     }
@@ -181,7 +183,7 @@ impl AppConfig {
     }
 }
 
-impl Drop for AppConfig {
+impl Drop for TestApp {
     fn drop(&mut self) {
         if let Ok(None) = self.child.try_wait() {
             self.tree().signal(Signal::SIGKILL);
@@ -198,7 +200,7 @@ fn start_worker(shared: impl Into<Stdio>) -> Child {
 #[test]
 fn a_blocked_accept_goes_on_with_the_new_listener_under_the_same_numbers_and_flags() {
     play("app", ready_and_serve);
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     let before = app.descriptors(&app.swap.old);
     let count = inspect::descriptors(app.pid()).count();
     assert_eq!(before.len(), 2);
@@ -223,7 +225,7 @@ fn every_thread_of_a_unix_server_moves() {
         let name = SocketAddr::from_abstract_name(format!("zso-test-{}-{lane}", process::id()));
         UnixListener::bind_addr(&name.unwrap()).unwrap().into()
     };
-    let mut app = AppConfig::start_on(unix(0), unix(1), 1);
+    let mut app = TestApp::start_on(unix(0), unix(1), 1);
     app.assert_moves_to_a_queued_client();
     let left_behind = connect(&app.swap.new);
     (0..20).for_each(|_| assert_served(connect(&app.swap.old)));
@@ -236,7 +238,7 @@ fn a_queued_client_wakes_an_edge_triggered_epoll() {
     play("app", |listener| {
         serve_from(&epoll_with(&listener, EpollFlags::EPOLLET), &listener);
     });
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     (0..3).for_each(|_| app.assert_moves_to_a_queued_client());
 }
 
@@ -256,7 +258,7 @@ fn workers_move_with_an_epoll_that_they_share_and_a_number_that_is_closed() {
             .into_iter()
             .for_each(|mut worker| drop(worker.wait()));
     });
-    let mut app = AppConfig::start(4);
+    let mut app = TestApp::start(4);
     let worker = inspect::children(app.pid())[0];
     let entries = || {
         let entries = inspect::socket_registrations(worker, libc::STDERR_FILENO).into_iter();
@@ -289,7 +291,7 @@ fn a_udp_server_moves_with_its_options_unless_it_has_connected() {
     let [old, new, client] = [(); 3].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
     client.set_read_timeout(Some(PATIENCE)).unwrap();
     client.send_to(b"?", new.local_addr().unwrap()).unwrap();
-    let mut app = AppConfig::start_on(old.into(), new.into(), 1);
+    let mut app = TestApp::start_on(old.into(), new.into(), 1);
     app.try_move().unwrap();
     assert_eq!(client.recv(&mut [0; 9]).unwrap(), 5);
     let moved = SockRef::from(&app.swap.old);
@@ -308,7 +310,7 @@ fn all_bytes_of_a_blocked_writer_arrive() {
             .write_all(&bytes)
             .unwrap();
     });
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     let (client, mut received) = (connect(&app.swap.old), Vec::new());
     while (&client)
         .take(2_000_000)
@@ -324,7 +326,7 @@ fn all_bytes_of_a_blocked_writer_arrive() {
 #[test]
 fn a_stopped_tree_stays_stopped() {
     play("app", ready_and_serve);
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     app.tree().suspend();
     wait_until(|| app.tree().is_suspended());
     let client = connect(&app.swap.new);
@@ -346,7 +348,7 @@ fn no_signal_is_lost() {
             assert!(listener.local_addr().is_ok());
         }
     });
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     let (pid, output) = (app.pid(), app.child.stdout.take().unwrap());
     let signaller = thread::spawn(move || {
         let mut lines = BufReader::new(output).lines();
@@ -380,7 +382,7 @@ fn a_worker_with_its_own_seccomp_filter_keeps_the_whole_tree_in_place() {
         ready_and_serve(listener);
     });
     play("app", |_| drop(start_worker(Stdio::inherit()).wait()));
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     app.assert_refused("it has a seccomp filter of its own");
     assert_served(connect(&app.swap.old));
 }
@@ -393,7 +395,7 @@ fn a_move_that_fails_half_way_is_undone() {
         serve_from(&epoll_with(&listener, EpollFlags::empty()), &listener);
     });
     play("app", |_| drop(start_worker(Stdio::inherit()).wait()));
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     let _queued = connect(&app.swap.new);
     app.assert_refused("dup3 failed in it");
     assert_served(connect(&app.swap.old));
@@ -405,7 +407,7 @@ fn a_move_that_fails_half_way_is_undone() {
 #[test]
 fn a_process_that_is_traced_is_refused() {
     play("app", ready_and_serve);
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     let debugger = Seized::new(app.pid(), Instant::now() + PATIENCE).unwrap();
     app.assert_refused("it is traced by pid");
     drop(debugger);
@@ -425,7 +427,7 @@ fn processes_that_start_and_end_meanwhile_do_not_keep_the_old_listener() {
         });
         ready_and_serve(listener);
     });
-    let mut app = AppConfig::start(1);
+    let mut app = TestApp::start(1);
     for _ in 0..50 {
         app.assert_moves_to_a_queued_client();
         let mut live = app.tree();
@@ -442,7 +444,7 @@ fn processes_that_start_and_end_meanwhile_do_not_keep_the_old_listener() {
 fn the_loop_reaps_during_a_move_and_gets_only_the_exit() {
     play("app", ready_and_serve);
     play("supervisor", |_| {
-        let mut app = AppConfig::start(1);
+        let mut app = TestApp::start(1);
         let pid = app.pid();
         let reaper = thread::spawn(move || {
             loop {
