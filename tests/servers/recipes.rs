@@ -38,7 +38,9 @@ fn wakes_twice(site: &Site, toml: &str, ask: impl Fn()) {
     let name = site.project.apps().remove(0).name;
     for _ in 0..2 {
         ask();
-        if !toml.contains("stopCommand") && !toml.contains("\"connection\"") {
+        // podman gives its containers a seccomp filter.
+        let cannot_hibernate = ["stopCommand", "\"connection\"", "podman run"];
+        if !cannot_hibernate.iter().any(|it| toml.contains(it)) {
             site.hibernates_and_wakes(&name, &ask);
         }
         site.project.zso(&format!("sleep {name}")).succeeds();
@@ -130,6 +132,11 @@ recipe_tests! {
             let facts = Address::local(18085).get("/").facts();
             assert_eq!(facts.pid, 1);
         });
+        site.start_with(toml);
+        Address::local(18085).get("/");
+        site.project.zso("hibernate box").exits(1).complains(&["seccomp filter of its own"]);
+        Address::local(18085).get("/");
+        site.project.zso("stop").succeeds();
     }
 
     "A Compose stack" => fn compose(toml) {
