@@ -167,7 +167,8 @@ fn owners(mut wanted: HashSet<u64>) -> HashMap<u64, Rc<Owner>> {
     let entries = (!wanted.is_empty()).then(|| std::fs::read_dir("/proc").ok());
     let entries = entries.flatten().into_iter().flatten().flatten();
     let mut pids = Vec::from_iter(entries.filter_map(|it| it.file_name().to_str()?.parse().ok()));
-    pids.retain(|&pid| pid != std::process::id());
+    let own = std::process::id();
+    pids.retain(|&pid| pid != own);
     let mut owners = HashMap::new();
     while let Some(pid) = pids.pop().filter(|_| !wanted.is_empty()) {
         let Ok(process) = Process::new(pid as i32) else {

@@ -2,7 +2,7 @@
 //! Commands, reloads and the shutdown are outside it, and steer it by posting events.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::actions::Effects;
 use super::apps::Apps;
@@ -129,18 +129,21 @@ impl Engine {
     fn note_wake(&mut self, id: AppId, actions: &[Action], has_client: bool) {
         let Some(app) = self.apps.get(id) else { return };
         for action in actions {
-            let fallback = match action {
+            let (fallback, delay) = match action {
                 Action::Start(_) | Action::StartAside(_) if !app.is_awake() => {
                     let dependents = self.arbiter.needs().awake_dependents_of(id);
                     let dependent = dependents.filter_map(|it| self.apps.get(it)).next();
-                    Some(wakes::standing_cause(app, dependent))
+                    (
+                        Some(wakes::standing_cause(app, dependent)),
+                        wakes::HEAD_START,
+                    )
                 }
                 Action::Restore(_) | Action::Log(_, LogEvent::Thawed) => {
-                    has_client.then_some(WakeCause::ClientOf(0))
+                    (has_client.then_some(WakeCause::ClientOf(0)), Duration::ZERO)
                 }
                 _ => continue,
             };
-            wakes::begin(&app.bound, fallback, &mut self.cx);
+            wakes::begin(&app.bound, fallback, delay, &mut self.cx);
         }
     }
 

@@ -252,6 +252,7 @@ impl Supervisor {
                     self.commands.end_offline_delay(it.app, is_stopping, it.cx)
                 });
             }
+            Timer::Wakes => wakes::look_up(&mut engine.cx),
             Timer::Commands => {
                 (self.commands).advance(self.shutdown.shutdown_mode().is_some(), engine)
             }

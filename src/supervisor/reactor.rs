@@ -47,6 +47,7 @@ pub enum Timer {
     Thaw(AppId),
     /// The end of `offlineDelay` for one app.
     Offline(AppId),
+    Wakes,
     Commands,
     Progress,
     Status,

@@ -14,10 +14,15 @@ use super::budget::{CpuBudget, timed};
 use super::context::{Context, Finished};
 use super::history::WakeCause;
 use super::ids::AppId;
+use super::reactor::Timer;
 use super::sockets::bound_app::BoundApp;
 use crate::config::Handoff;
 use crate::listen::{Client, ClientQuery, Listener, find_clients};
 use crate::protocol::{Lane, StopReason};
+
+/// A lookup takes a core for about a millisecond, which is as long as the smallest servers need to
+/// start. Their clients may then be gone; those of any other server still wait.
+pub const HEAD_START: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Wakes {
@@ -65,8 +70,8 @@ pub fn standing_cause(app: &ManagedApp, dependent: Option<&ManagedApp>) -> WakeC
 }
 
 /// For just before the app is started or resumed. With no cause, not even `fallback`, it is resumed
-/// only to be stopped.
-pub fn begin(app: &BoundApp, fallback: Option<WakeCause>, cx: &mut Context) {
+/// only to be stopped. The client is looked up after `delay`.
+pub fn begin(app: &BoundApp, fallback: Option<WakeCause>, delay: Duration, cx: &mut Context) {
     end(app, cx);
     let has_client =
         |it: &Listener| (Lane::BOTH.iter()).any(|&lane| it.counters[lane].announced() > 0);
@@ -87,10 +92,10 @@ pub fn begin(app: &BoundApp, fallback: Option<WakeCause>, cx: &mut Context) {
     };
     cx.wakes.unlogged.insert(app.id, wake);
     cx.stats.get_mut(app.id).history.on_wake(cause);
-    look_up(cx);
+    cx.reactor.set_timer_within(Timer::Wakes, delay);
 }
 
-fn look_up(cx: &mut Context) {
+pub fn look_up(cx: &mut Context) {
     if cx.wakes.is_looking {
         return;
     }
