@@ -45,6 +45,8 @@ impl EpollRing {
         let request = opcode::EpollCtl::new(epoll, socket, operation, (&raw const event).cast());
         // SAFETY: the event outlives the request.
         unsafe { self.ring.submission().push(&request.build()) }.unwrap();
+        // So that it is often stopped with a request that it has not submitted.
+        std::thread::sleep(std::time::Duration::from_micros(200));
         while self.ring.completion().is_empty() {
             let _ = self.ring.submit_and_wait(1);
         }

@@ -94,7 +94,9 @@ fn ring_use(thread: Pid, ring: RawFd, mappings: &[Mapping]) -> Option<RingUse> {
     const BUFFER_SELECT: u8 = 1 << 5;
     let info = inspect::fdinfo(thread, ring).ok()?;
     let field = |name| inspect::field(&info, name);
-    let is_idle = field("SqHead:")? == field("SqTail:")?
+    // The process may have been stopped just before it submits. Only a polling thread would take
+    // those requests meanwhile.
+    let is_idle = (field("SqHead:")? == field("SqTail:")? || field("SqThread:")? == "-1")
         && field("SqHead:")? == field("CqTail:")?
         && field("UserBufs:")? == "0"
         && !inspect::ring_is_polling(thread, ring);
