@@ -3,6 +3,8 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
@@ -114,8 +116,14 @@ fn out_of_descriptors_a_stop_misses_no_process_and_a_start_is_tried_again() {
 
     // It cannot start once the waiting clients have taken the descriptors that it gave back.
     let zso = project.supervisor();
-    let is_open = |fd| fs::symlink_metadata(format!("/proc/{zso}/fd/{fd}")).is_ok();
-    wait_until("a shortage", || (0..78).all(is_open));
+    let target = |fd| fs::read_link(format!("/proc/{zso}/fd/{fd}")).ok();
+    let targets = || (0..78).map(target).collect::<Option<Vec<_>>>();
+    // A file that zso has open for a moment leaves a gap.
+    wait_until("a lasting shortage", || {
+        let before = targets();
+        sleep(Duration::from_millis(300));
+        before.is_some() && targets() == before
+    });
     limit(&project, zso, "nofile=110");
     let waiting = web.send("/");
     project.wait_for_log("web", &["out of descriptors"]);
