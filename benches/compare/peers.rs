@@ -102,7 +102,7 @@ pub fn socket_activate(lab: &Lab, ports: Range<u16>, gives: Gives) -> Result<Too
     } else {
         command.args(["--accept", "--inetd"]);
         command.arg(&lab.server).arg("connection");
-        "systemd-socket-activate --accept"
+        "socket-activate --accept"
     };
     Tool::start(lab, name, ports, &mut command, Shape::Foreground)
 }
