@@ -37,7 +37,7 @@ fn rerun(role: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     let test = thread::current().name().unwrap().to_owned();
     // A child searches all of it while its parent waits in `vfork`, where that cannot be stopped.
-    let path = "/none:".repeat(2000) + &env::var("PATH").unwrap();
+    let path = "/none:".repeat(200) + &env::var("PATH").unwrap();
     command
         .args(["--exact", &test, "--nocapture", "--test-threads=2"])
         .env("PATH", path)
