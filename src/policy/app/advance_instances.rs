@@ -82,13 +82,16 @@ impl Lifecycle {
             observation.waiting(*lane) > 0 && !instance.is_some_and(InstancePolicy::can_accept)
         };
         let lanes: Vec<Lane> = Lane::BOTH.into_iter().filter(is_unserved).collect();
-        let has_accepted = self.all().any(|it| it.has_accepted() && !it.is_leaving());
         let Some(state) = &mut self.awake_state else {
             return;
         };
         let Some(since) = state.failing_since else {
             return;
         };
+        // An older instance that is leaving says nothing about the starts.
+        let has_accepted = (self.instances.0.iter().flatten()).any(|it| {
+            it.has_accepted() && (!it.is_leaving() || it.began >= since && it.failure.is_none())
+        });
         if has_accepted || Lane::BOTH.map(|lane| observation.waiting(lane)) == [0, 0] {
             state.failing_since = None;
         } else if !is_serving && cx.has_passed(since, cx.settings.start_timeout) {

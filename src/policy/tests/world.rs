@@ -305,6 +305,7 @@ impl World {
                 self.fleet
                     .update(app, site.app.summary(&settings), &settings);
                 if site.install_heir() {
+                    self.audit.on_heir(app);
                     let need = self.fleet.needs.need_for(app);
                     site.events.push_back(Event::Needed(NeedChange {
                         need,

@@ -188,6 +188,11 @@ impl Audit {
         }
     }
 
+    /// A reload has put another app in its place, whose start gets its own time.
+    pub fn on_heir(&mut self, app: usize) {
+        self.retries[app] = Retries::default();
+    }
+
     /// After the policy has handled an event.
     pub fn note_drains(&mut self, app: usize, site: &Site, now: Instant) {
         for lane in Lane::BOTH {

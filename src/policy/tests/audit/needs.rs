@@ -57,9 +57,12 @@ impl Audit {
                 is_needed && is_frozen && !self.needs[app].is_dismissed,
                 "it stood still while needed",
             );
-            let is_limited = fleet
-                .blocked_by(app)
-                .is_some_and(|it| !matches!(it, BlockedBy::Holder(_)));
+            let is_limited = fleet.blocked_by(app).is_some_and(|it| match it {
+                BlockedBy::Holder(_) => false,
+                // A user has hibernated it and now stops it. A client would bring it back at once.
+                BlockedBy::Stops => !self.needs[app].is_dismissed,
+                _ => true,
+            });
             self.forbid(
                 app,
                 is_needed && is_limited,
