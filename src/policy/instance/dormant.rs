@@ -186,7 +186,9 @@ impl InstancePolicy {
 
     fn stop_at(&self, settings: &Settings) -> Option<Instant> {
         let idle = after(self.last_active(), self.stop_limit(idle_timeout(settings)));
-        earliest([idle, after(self.began, settings.max_age)])
+        // If it came to rest with its recycle due, a sleeping app's connections hold that up.
+        let aged = after(self.began, settings.max_age).filter(|_| !self.recycle.is_due());
+        earliest([idle, aged])
     }
 
     pub(super) fn dormant_deadline(&self, stage: Stage, settings: &Settings) -> Option<Instant> {

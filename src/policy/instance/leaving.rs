@@ -182,9 +182,11 @@ impl InstancePolicy {
     }
 
     /// When its drain needs an observation at the connections.
-    pub(super) fn drain_at(&self) -> Option<Instant> {
+    pub(super) fn drain_at(&self, alone: bool) -> Option<Instant> {
         let deadline = self.drain.as_ref().map(Drain::deadline);
-        if self.stop_request.is_none() || self.is_leaving() && self.heeds_busy() {
+        // Alone, it goes back to its clients as soon as it is found busy.
+        let awaits_job = self.is_leaving() && self.heeds_busy() && !(alone && self.is_busy());
+        if self.stop_request.is_none() || awaits_job {
             self.busy.defer(deadline)
         } else {
             deadline

@@ -327,10 +327,10 @@ impl InstancePolicy {
             Phase::Running => earliest([
                 failures,
                 self.busy.defer(self.rest_at(alone, settings)),
-                self.drain_at(),
+                self.drain_at(alone),
                 self.move_at(),
             ]),
-            Phase::Draining => earliest([failures, self.drain_at()]),
+            Phase::Draining => earliest([failures, self.drain_at(alone)]),
             Phase::Suspending { since, still, .. } => still.then_some(*since),
             Phase::Dormant(_) | Phase::Stopping { .. } => None,
         }

@@ -132,6 +132,24 @@ fn both_hibernate_under_an_open_pool_and_come_back_together() {
 }
 
 #[test]
+fn a_recycle_that_a_hibernated_apps_pool_holds_up_waits_for_the_wake() {
+    let aging = Settings {
+        freeze_after: Some(secs(20)),
+        max_age: Some(secs(100)),
+        ..Settings::default()
+    };
+    let mut world = linked([hibernating(secs(1000)), aging], Limits::default());
+    use_once(&mut world, 0);
+    open_pool(&mut world);
+    after(secs(500), &mut world, &[Hibernated, Frozen]);
+    assert_eq!(world.sites[1].starts, 1);
+    use_once(&mut world, 0);
+    world.sites[1].hang_up(world.now);
+    after(secs(2), &mut world, &[Running; 2]);
+    assert_eq!(world.sites[1].starts, 2);
+}
+
+#[test]
 fn a_hibernated_app_keeps_the_needed_one_only_by_its_connections() {
     let settings = [hibernating(secs(1000)), idle_after(secs(60))];
     let mut world = linked(settings, Limits::default());
