@@ -222,7 +222,9 @@ impl InstancePolicy {
             return;
         };
         match progress {
-            Progress::Done => return self.finish_drain(!is_overdue, alone, cx),
+            Progress::Done => {
+                return self.finish_drain(!is_overdue, alone, can_return && is_awaited, cx);
+            }
             Progress::Stuck if can_return && drain.can_wait(stop_request, cx) => {
                 drain.call_off(cx.now);
                 self.phase = Phase::Running;
@@ -238,11 +240,22 @@ impl InstancePolicy {
     }
 
     /// `in_time` is whether all its clients have finished, any of whom may have begun a job.
-    fn finish_drain(&mut self, in_time: bool, alone: bool, cx: &mut PolicyContext<'_>) {
+    /// `will_move` is whether it would be moved to clients that wait, if it stayed.
+    fn finish_drain(
+        &mut self,
+        in_time: bool,
+        alone: bool,
+        will_move: bool,
+        cx: &mut PolicyContext<'_>,
+    ) {
         if !self.heeds_busy() || self.busy.is_free(in_time, self.lane, cx) {
             self.suspend(cx);
         } else if self.busy.is_busy() && alone {
-            // New clients cannot wait for the job.
+            // New clients cannot wait for the job. To steer them back before a move would only
+            // repeat the wait for handshakes.
+            if will_move {
+                self.phase = Phase::Running;
+            }
             self.cancel_stop(cx);
         }
     }
