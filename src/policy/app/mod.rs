@@ -449,7 +449,7 @@ impl Lifecycle {
     }
 
     fn sleep(&mut self, stop_request: StopRequest, cx: &mut PolicyContext<'_>) {
-        if self.is_serving() {
+        if self.desired != DesiredState::Refuse {
             (self.desired, self.wake_requested) = (DesiredState::Sleep, false);
         }
         self.stop_keeping();
