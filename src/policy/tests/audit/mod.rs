@@ -168,11 +168,9 @@ impl Audit {
             Action::Log(lane, LogEvent::Failed(failure)) => {
                 let record = &mut self.records[app][lane];
                 record.fail(now);
-                if has_clients(site) {
-                    // The clients may be waiting for an older instance, and not for this start.
-                    let had_server = record.was_ready || site.processes[!lane].is_some();
-                    self.retries[app].on_failure(record.began, had_server);
-                }
+                // The clients may be waiting for an older instance, and not for this start.
+                let had_server = record.was_ready || site.processes[!lane].is_some();
+                self.retries[app].on_failure(record.began, had_server);
                 self.waits[app].excuse(site);
                 // The restart that it was started for is called off.
                 self.records[app][!lane].is_announced = false;

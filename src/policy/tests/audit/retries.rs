@@ -15,10 +15,13 @@ pub struct Retries {
     failing_since: Option<Instant>,
     /// Of those that were never ready and ran alone, with none ready since.
     unready_since: Option<Instant>,
+    /// At the last observation. One that comes later has not waited for the start that failed.
+    had_clients: bool,
 }
 
 impl Retries {
     pub fn on_failure(&mut self, began: Option<Instant>, had_server: bool) {
+        let began = began.filter(|_| self.had_clients);
         self.failing_since = self.failing_since.or(began);
         self.unready_since = self.unready_since.or(began.filter(|_| !had_server));
     }
@@ -32,6 +35,7 @@ impl Retries {
         if !has_clients {
             *self = Retries::default();
         }
+        self.had_clients = has_clients;
     }
 
     pub fn may_refuse(&self, site: &Site, now: Instant) -> bool {
