@@ -93,6 +93,8 @@ pub struct Adopter {
     shown: Habits<bool>,
     /// The decoy that the first offer's descriptor is about to need.
     spare: Option<Socket>,
+    /// The inodes of the first few decoys that it has got.
+    decoys: Vec<u64>,
 }
 
 /// The socket that an app is binding.
@@ -160,6 +162,7 @@ impl Adopter {
             postponed: None,
             shown: Habits::default(),
             spare: None,
+            decoys: Vec::new(),
         }
     }
 
@@ -169,6 +172,10 @@ impl Adopter {
         self.spare = offers.first().and_then(|offer| offer.stand_in(false).ok());
         inspect::sockets_and_epolls(process, -1);
         let _ = inspect::descriptor_flags(process, FIRST_INHERITED);
+    }
+
+    pub fn decoys(&self) -> &[u64] {
+        &self.decoys
     }
 
     /// Of the habits that the filter was made for.
@@ -306,6 +313,7 @@ impl Adopter {
             let decoy = decoy(inet.is_ipv6(), is_udp)?;
             // No client comes to it, so no epoll misses it.
             Descriptors::read(&self.calls, call, own.fd).replace(own.fd, decoy.as_fd(), None)?;
+            remember(&mut self.decoys, &decoy);
             if matching.is_empty() {
                 self.misfit = Some((grant(closest), inet, inode(decoy.as_fd())));
             }
@@ -388,6 +396,7 @@ impl Adopter {
             // Without a loopback address there is no decoy, and few apps need one.
             if let Some(decoy) = spare.or_else(|| offer.stand_in(is_displaced).ok()) {
                 descriptors.replace(fd, decoy.as_fd(), Some(offer.socket))?;
+                remember(&mut self.decoys, &decoy);
             }
         }
         own.pass_options(offer.socket, earlier.is_none(), binder.user.as_ref());
@@ -407,6 +416,12 @@ impl AsFd for Adopter {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.calls.0.as_fd()
     }
+}
+
+/// An app may bind without end.
+fn remember(decoys: &mut Vec<u64>, decoy: &Socket) {
+    const MOST: usize = 64;
+    decoys.extend((decoys.len() < MOST).then(|| inode(decoy.as_fd())));
 }
 
 /// The offer that the call is about, if any.

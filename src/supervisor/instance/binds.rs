@@ -71,6 +71,10 @@ impl Binds {
         }
     }
 
+    pub fn decoys(&self) -> &[u64] {
+        self.adopter.as_ref().map_or(&[], Adopter::decoys)
+    }
+
     pub fn has_filter(&self) -> bool {
         self.adopter.is_some() || self.has_guard
     }

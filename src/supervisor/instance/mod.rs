@@ -289,6 +289,6 @@ impl Instance {
             return None;
         }
         let tree = self.tree(cx);
-        self.observer.by_descriptors(app, self.handle.lane, &tree)
+        (self.observer).by_descriptors(app, self.handle.lane, &tree, self.binds.decoys())
     }
 }

@@ -78,12 +78,13 @@ impl Observer {
         app: &BoundApp,
         lane: Lane,
         tree: &Tree,
+        decoys: &[u64],
     ) -> Option<Vec<Connection>> {
         let lanes = app.listeners.iter().filter_map(|it| it.socket(lane));
         let (lanes, now): (Vec<u64>, _) = (lanes.map(inode).collect(), Instant::now());
         let known = |inode| self.descriptors.get(&inode).copied();
         self.descriptors = (tree.socket_inodes()?.into_iter())
-            .filter(|inode| !lanes.contains(inode))
+            .filter(|inode| !lanes.contains(inode) && !decoys.contains(inode))
             .map(|inode| (inode, known(inode).unwrap_or(SocketUse::UnknownSince(now))))
             .collect();
         let mut held = Vec::new();
