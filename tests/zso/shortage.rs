@@ -117,14 +117,16 @@ fn out_of_descriptors_a_stop_misses_no_process_and_a_start_is_tried_again() {
     // It cannot start once the waiting clients have taken the descriptors that it gave back.
     let zso = project.supervisor();
     let target = |fd| fs::read_link(format!("/proc/{zso}/fd/{fd}")).ok();
-    let targets = || (0..78).map(target).collect::<Option<Vec<_>>>();
-    // A file that zso has open for a moment leaves a gap.
+    let targets = || Vec::from_iter((0..78).filter_map(target));
+    // A relay takes two, so one may stay free. An idle caller takes that.
     wait_until("a lasting shortage", || {
         let before = targets();
         sleep(Duration::from_millis(300));
-        before.is_some() && targets() == before
+        before.len() >= 77 && targets() == before
     });
     limit(&project, zso, "nofile=110");
+    let _caller = Address::Unix(state_folder(&project).join("control.sock")).connect();
+    wait_until("the last one to be taken", || targets().len() == 78);
     let waiting = web.send("/");
     project.wait_for_log("web", &["out of descriptors"]);
     assert_calm(zso);
