@@ -48,7 +48,8 @@ pub enum BindEvent {
     },
     /// The app bound something that zso does not hold.
     Elsewhere(SocketName),
-    /// The app let the kernel choose a TCP port.
+    /// The app lets the kernel choose a TCP port. The `bind` waits for the next `serve`, so a
+    /// connection that it has made to its own address is still open.
     AnyPort,
     /// The app bound zso's port, and got a socket that nobody can reach: it has the listener
     /// already, or could not use it.
@@ -88,7 +89,7 @@ pub struct Adopter {
     adoptions: Vec<Grant>,
     /// The latest that got a decoy, with this inode, because it could not use its offer.
     misfit: Option<(Grant, SocketAddr, u64)>,
-    /// See [`BindEvent::NeedsOtherFamily`].
+    /// See [`BindEvent::AnyPort`] and [`BindEvent::NeedsOtherFamily`].
     postponed: Option<Call>,
     shown: Habits<bool>,
     /// The decoy that the first offer's descriptor is about to need.
@@ -280,7 +281,10 @@ impl Adopter {
         let is_udp = own.protocol == Protocol::Udp;
         let mut matching: Vec<usize> = match asked {
             SocketName::Inet(asked) if asked.port() == 0 => {
-                events.extend((!is_udp).then_some(BindEvent::AnyPort));
+                if !is_udp && may_postpone {
+                    self.postponed = Some(*call);
+                    events.push(BindEvent::AnyPort);
+                }
                 return Ok(self.bind_any_port(asked, own, offers));
             }
             SocketName::Inet(asked) => on_port(asked, is_udp, offers),
